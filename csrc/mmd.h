@@ -1,0 +1,42 @@
+// The C interface of the CPU MMD kernel. kernels/audoformer_kernels/mmd/cpu_backend.py mirrors it.
+#pragma once
+
+#include <cstdint>
+
+enum InstructionSet : int32_t { kPortable, kAvx2, kAvx512 };
+
+enum MmdStatus : int32_t { kDone, kOutOfMemory, kUnsupportedInstructionSet };
+
+// Arrays are dense and row-major. `coefficients` to `group_ends` are the fields of `PairWeights` in
+// pair_weights.py, where null has the meaning of None.
+struct MmdCall {
+  const float* x;
+  const float* y;
+  int64_t x_rows;
+  int64_t y_rows;
+  int64_t width;
+
+  const float* coefficients;
+  int64_t rank;  // The number of columns of `coefficients`; 1 if that is null.
+  const uint8_t* counted;
+  const int64_t* order;
+  const int64_t* group_starts;
+  const int64_t* group_ends;
+
+  const float* bandwidths;  // Null: the default five.
+  const float* weights;     // Null: equal, summing to 1.
+  int64_t kernels;          // The length of `bandwidths`.
+
+  float* loss;
+  float* grad_x;
+  float* grad_y;
+  int32_t need_grad;
+
+  int32_t threads;
+  InstructionSet instruction_set;
+};
+
+extern "C" {
+__attribute__((visibility("default"))) int32_t audoformer_supports(InstructionSet instruction_set);
+__attribute__((visibility("default"))) MmdStatus audoformer_mmd(const MmdCall* call);
+}

@@ -1,0 +1,69 @@
+"""Which back ends exist, where each applies, and what `auto` runs."""
+
+import functools
+import importlib
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..selection import first_working
+from . import cpu_backend
+from .pair_weights import PairWeights, pair_weights
+
+# See `reference.loss_and_gradients`.
+Backend = Callable[
+    [Tensor, Tensor, PairWeights, Tensor | None, Tensor | None, bool], tuple[Tensor, Tensor, Tensor]
+]
+
+_MODULES = {"reference": "reference", "cpu": "cpu_backend", "triton": "triton_backend"}
+
+
+def resolve_backend(device: torch.device, dtype: torch.dtype = torch.float32) -> str:
+    """The name of the back end that `auto` runs on rows of this device and dtype.
+
+    The first call for a GPU checks Triton against the reference on a small case, and waits for the result.
+    """
+    if dtype == torch.float64:
+        return "reference"
+    if device.type == "cpu":
+        return _best_on_cpu()
+    if device.type == "cuda":
+        return first_working("mmd", device, ("triton", "reference"), _trial)
+    return "reference"
+
+
+def check_backend(name: str, device: torch.device, dtype: torch.dtype) -> None:
+    if name in ("auto", "reference"):
+        return
+    if name not in _MODULES:
+        raise ValueError(f"unknown MMD back end {name!r}; choose from auto, {', '.join(_MODULES)}")
+    if dtype == torch.float64:
+        raise TypeError(f"the {name} back end takes fp32, fp16 or bf16 rows, got {dtype}; use 'reference'")
+    if name == "cpu" and device.type != "cpu":
+        raise ValueError(f"the cpu back end needs rows on the cpu, got {device}")
+
+
+@functools.cache
+def load_backend(name: str) -> Backend:
+    return importlib.import_module(f".{_MODULES[name]}", __package__).loss_and_gradients
+
+
+@functools.cache
+def _best_on_cpu() -> str:
+    try:
+        cpu_backend.load_library()
+    except RuntimeError as error:
+        warnings.warn(f"mmd: using the slower PyTorch path, because {error}", RuntimeWarning, stacklevel=2)
+        return "reference"
+    return "cpu"
+
+
+def _trial(backend: str, device: torch.device, generator: torch.Generator) -> list[Tensor]:
+    x = torch.randn(70, 48, generator=generator, dtype=torch.float32, device="cpu").to(device)
+    y = torch.randn(45, 48, generator=generator, dtype=torch.float32, device="cpu").to(device) + 0.5
+    x_labels, y_labels = (torch.arange(len(rows), device=device) % 4 - 1 for rows in (x, y))
+    conditional = pair_weights(x, y, x_labels, y_labels, False, torch.float32)
+    run = load_backend(backend)
+    return [*run(x, y, PairWeights(), None, None, True), *run(x, y, conditional, None, None, True)]

@@ -1,0 +1,103 @@
+"""The weight of each pair of rows, which is all that tells one kind of MMD from another.
+
+Every loss here is `sum_ij W_ij (k(z_i, z_j) - k(z_i, z_i))` over the pooled rows `z = cat(x, y)`, where
+`W = S S^T` within a group and 0 across groups. The off-diagonal weights sum to minus the estimator's diagonal
+ones, so subtracting the constant changes nothing but removes the diagonal and most of the cancellation.
+
+Nothing here reads a tensor's values on the host, and no shape depends on them.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class PairWeights(NamedTuple):
+    """`W` in factored form. Tensors are contiguous and indexed by position: see `order`.
+
+    The default, with every field None, is the plain biased MMD: `S` is 1/n on `x` and -1/m on `y`.
+    """
+
+    coefficients: Tensor | None = None
+    """`S`, of shape (N, R). Zero on rows that are not counted."""
+    counted: Tensor | None = None
+    """(N,) bool: the rows that enter the mean and the bandwidth. The others may hold NaN. None: all."""
+    order: Tensor | None = None
+    """(N,) int64: position p holds pooled row `order[p]`. None: row p."""
+    group_starts: Tensor | None = None
+    """(N,) int64, never decreasing: p pairs with `group_starts[p] <= q < group_ends[p]`. None: with all."""
+    group_ends: Tensor | None = None
+    """(N,) int64, never decreasing. Set exactly when `order` and `group_starts` are."""
+
+
+def pair_weights(
+    x: Tensor, y: Tensor, x_labels: Tensor | None, y_labels: Tensor | None, unbiased: bool, dtype: torch.dtype
+) -> PairWeights:
+    if x_labels is None or y_labels is None:
+        return _unbiased(x.shape[0], y.shape[0], x.device, dtype) if unbiased else PairWeights()
+    if x_labels.ndim == y_labels.ndim == 1:
+        return _from_hard_labels(x_labels, y_labels, dtype)
+    return _from_class_weights(x_labels, y_labels, dtype)
+
+
+def plain_coefficients(n: int, m: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """What `coefficients=None` stands for."""
+    coefficients = torch.full((n + m, 1), 1 / n, device=device, dtype=dtype)
+    coefficients[n:].fill_(-1 / m)
+    return coefficients
+
+
+def _unbiased(n: int, m: int, device: torch.device, dtype: torch.dtype) -> PairWeights:
+    # The Cholesky factor of [[1/(n(n-1)), -1/(nm)], [-1/(nm), 1/(m(m-1))]].
+    coefficients = torch.zeros((n + m, 2), device=device, dtype=dtype)
+    coefficients[:n, 0].fill_(1 / math.sqrt(n * (n - 1)))
+    coefficients[n:, 0].fill_(-math.sqrt((n - 1) / n) / m)
+    coefficients[n:, 1].fill_(math.sqrt((n + m - 1) / (n * (m - 1))) / m)
+    return PairWeights(coefficients)
+
+
+def _from_hard_labels(x_labels: Tensor, y_labels: Tensor, dtype: torch.dtype) -> PairWeights:
+    labels, order = torch.cat([x_labels.long(), y_labels.long()]).sort(stable=True)
+    starts = torch.searchsorted(labels, labels)
+    ends = torch.searchsorted(labels, labels, right=True)
+    from_x = order < x_labels.shape[0]
+    x_rows_before = torch.nn.functional.pad(from_x.cumsum(0), (1, 0))
+    x_count = x_rows_before.gather(0, ends) - x_rows_before.gather(0, starts)
+    y_count = ends - starts - x_count
+
+    counted = labels >= 0
+    shared = counted & (torch.minimum(x_count, y_count) > 0)
+    position = torch.arange(labels.shape[0], device=labels.device)
+    classes = (shared & (starts == position)).sum().to(dtype)
+    coefficients = torch.where(shared, classes.rsqrt() / torch.where(from_x, x_count, -y_count), 0)
+    # A row with no partner on the other side becomes a group of one, which costs no work.
+    starts, ends = torch.where(shared, starts, position), torch.where(shared, ends, position + 1)
+    return PairWeights(coefficients[:, None], counted, order, starts, ends)
+
+
+def _from_class_weights(x_labels: Tensor, y_labels: Tensor, dtype: torch.dtype) -> PairWeights:
+    classes = (x_labels if x_labels.ndim == 2 else y_labels).shape[1]
+    x_shares, x_counted, x_present = _class_shares(x_labels, classes, dtype)
+    y_shares, y_counted, y_present = _class_shares(y_labels, classes, dtype)
+    shared = (x_present & y_present).to(dtype)
+    coefficients = torch.cat([x_shares, -y_shares]) * (shared * shared.sum().clamp_min(1).rsqrt())
+    return PairWeights(coefficients.contiguous(), torch.cat([x_counted, y_counted]))
+
+
+def _class_shares(labels: Tensor, classes: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's share of each class, the rows that count, and the classes that are some row's argmax."""
+    class_ids = torch.arange(classes, device=labels.device)
+    if labels.ndim == 1:
+        counted = labels >= 0
+        is_argmax = labels.long()[:, None] == class_ids
+        membership = is_argmax.to(dtype)
+    else:
+        membership = labels.detach().to(dtype)
+        counted = (membership != 0).any(1)
+        is_argmax = (membership.argmax(1, keepdim=True) == class_ids) & counted[:, None]
+        # Logits passed by mistake must not give a plausible number.
+        membership = torch.where(membership < 0, torch.nan, membership)
+    totals = membership.sum(0)
+    return membership / torch.where(totals == 0, 1, totals), counted, is_argmax.any(0)

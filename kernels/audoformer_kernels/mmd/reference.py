@@ -1,0 +1,137 @@
+"""The MMD in plain PyTorch: any device, any float dtype, differentiable to any order."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from .pair_weights import PairWeights, plain_coefficients
+
+DEFAULT_KERNELS = 5
+PAIRS_PER_CHUNK = 2**20
+
+
+class _Problem(NamedTuple):
+    rows: Tensor
+    norms: Tensor
+    coefficients: Tensor
+    groups: Tensor | None
+    rates: Tensor
+    weights: Tensor
+
+
+def loss(
+    x: Tensor, y: Tensor, pairs: PairWeights, bandwidths: Tensor | None, weights: Tensor | None
+) -> Tensor:
+    """The loss, with gradients left to autograd."""
+    with torch.autocast(x.device.type, enabled=False):
+        problem = _prepare(x, y, pairs, bandwidths, weights)
+        chunks = _chunks(problem)
+        if len(chunks) == 1:
+            return _chunk_loss(problem, *chunks[0])
+        # Autograd would otherwise keep every chunk of the N x N matrices until the backward pass.
+        total = problem.rows.new_zeros(())
+        for start, stop in chunks:
+            total = total + checkpoint(
+                _chunk_loss, problem, start, stop, use_reentrant=False, preserve_rng_state=False
+            )
+        return total
+
+
+def loss_and_gradients(
+    x: Tensor,
+    y: Tensor,
+    pairs: PairWeights,
+    bandwidths: Tensor | None,
+    weights: Tensor | None,
+    need_grad: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The interface of every back end: the unclamped fp32 loss and its fp32 gradients for `x` and `y`.
+
+    `x` and `y` share a dtype (fp32, fp16 or bf16), may have any strides, and have at least one row between
+    them. `bandwidths` and `weights` are contiguous fp32 vectors on their device; None means the default five
+    bandwidths, and equal weights that sum to 1. A kernel of zero bandwidth adds nothing. The gradients are
+    new contiguous tensors in the inputs' row order, or of shape (0,) without `need_grad`.
+    """
+    with torch.autocast(x.device.type, enabled=False), torch.no_grad():
+        problem = _prepare(x, y, pairs, bandwidths, weights)
+        total = problem.rows.new_zeros(())
+        gradient = torch.empty_like(problem.rows)
+        for start, stop in _chunks(problem):
+            total += _chunk_loss(problem, start, stop)
+            if need_grad:
+                gradient[start:stop] = _chunk_gradient(problem, start, stop)
+        if not need_grad:
+            return total, total.new_empty(0), total.new_empty(0)
+        if pairs.counted is not None:
+            gradient = torch.where(pairs.counted[:, None], gradient, 0)
+        if pairs.order is not None:
+            gradient = gradient[pairs.order.argsort()]
+        return total, gradient[: x.shape[0]].clone(), gradient[x.shape[0] :].clone()
+
+
+def _prepare(
+    x: Tensor, y: Tensor, pairs: PairWeights, bandwidths: Tensor | None, weights: Tensor | None
+) -> _Problem:
+    rows = torch.cat([x, y]).to(torch.promote_types(x.dtype, torch.float32)).contiguous()
+    if pairs.order is not None:
+        rows = rows.index_select(0, pairs.order)
+    counted = pairs.counted
+    if counted is None:
+        counted = rows.new_ones(rows.shape[0], dtype=torch.bool)
+    count = counted.sum()
+
+    rows = torch.where(counted[:, None], rows, 0)
+    # The second pass removes the first mean's rounding, so identical rows become exactly zero.
+    for _ in range(2):
+        rows = torch.where(counted[:, None], rows - rows.detach().sum(0) / count.clamp_min(1), 0)
+    norms = rows.square().sum(1)
+
+    if bandwidths is None:
+        mean_squared_distance = 2 * norms.detach().sum() / (count - 1).clamp_min(1)
+        octaves = torch.arange(DEFAULT_KERNELS, device=rows.device, dtype=rows.dtype) - DEFAULT_KERNELS // 2
+        bandwidths = mean_squared_distance * octaves.exp2()
+    if weights is None:
+        weights = torch.full_like(bandwidths, 1 / bandwidths.shape[0])
+    rates = torch.where(bandwidths < torch.finfo(rows.dtype).tiny, 0, 1 / bandwidths)
+
+    coefficients = pairs.coefficients
+    if coefficients is None:
+        coefficients = plain_coefficients(x.shape[0], y.shape[0], rows.device, rows.dtype)
+    return _Problem(rows, norms, coefficients, pairs.group_starts, rates, weights)
+
+
+def _chunks(problem: _Problem) -> list[tuple[int, int]]:
+    size = problem.rows.shape[0]
+    if size * size <= PAIRS_PER_CHUNK:
+        return [(0, size)]
+    step = max(1, PAIRS_PER_CHUNK // size)
+    return [(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def _distances_and_weights(problem: _Problem, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    rows, norms, coefficients, groups = problem.rows, problem.norms, problem.coefficients, problem.groups
+    distances = norms[start:stop, None] + norms - 2 * rows[start:stop] @ rows.T
+    position = torch.arange(rows.shape[0], device=rows.device)
+    paired = position[start:stop, None] != position
+    if groups is not None:
+        paired = paired & (groups[start:stop, None] == groups)
+    return distances.clamp_min(0), coefficients[start:stop] @ coefficients.T * paired
+
+
+def _chunk_loss(problem: _Problem, start: int, stop: int) -> Tensor:
+    distances, pair_weight = _distances_and_weights(problem, start, stop)
+    kernel = torch.zeros_like(distances)
+    for rate, weight in zip(problem.rates.unbind(), problem.weights.unbind(), strict=True):
+        kernel = kernel + weight * torch.expm1(distances * -rate)
+    return (pair_weight * kernel).sum()
+
+
+def _chunk_gradient(problem: _Problem, start: int, stop: int) -> Tensor:
+    distances, pair_weight = _distances_and_weights(problem, start, stop)
+    slope = torch.zeros_like(distances)
+    for rate, weight in zip(problem.rates.unbind(), problem.weights.unbind(), strict=True):
+        slope += weight * rate * torch.exp(distances * -rate)
+    pull = pair_weight * slope
+    return 4 * (pull @ problem.rows - pull.sum(1, keepdim=True) * problem.rows[start:stop])
