@@ -1,5 +1,6 @@
 """Fused drop-in ops for domain adaptation. Importing them loads nothing but torch."""
 
+from .knn import KnnVote, knn_vote
 from .mmd import CMKMMDLoss, MKMMDLoss, cmk_mmd, mk_mmd
 
-__all__ = ["CMKMMDLoss", "MKMMDLoss", "cmk_mmd", "mk_mmd"]
+__all__ = ["CMKMMDLoss", "KnnVote", "MKMMDLoss", "cmk_mmd", "knn_vote", "mk_mmd"]

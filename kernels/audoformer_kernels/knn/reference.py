@@ -1,0 +1,40 @@
+"""The neighbour vote in plain PyTorch, in fp32 or, given float64 rows, in float64."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+_SIMILARITIES_AT_ONCE = 1 << 24
+
+
+def knn_vote(
+    queries: Tensor, bank: Tensor, labels: Tensor, num_classes: int, k: int, temperature: float
+) -> Tensor:
+    votes = (labels >= 0) & bank.isfinite().all(dim=1)
+    labels, by_class = labels[votes].sort(stable=True)
+    if len(labels) == 0:
+        return labels.new_full((len(queries),), -1)
+    dtype = torch.promote_types(torch.promote_types(queries.dtype, bank.dtype), torch.float32)
+    bank = normalize(bank[votes][by_class].to(dtype))
+
+    winners = []
+    for chunk in queries.split(max(1, _SIMILARITIES_AT_ONCE // len(bank))):
+        with torch.autocast(bank.device.type, enabled=False):
+            similarity = normalize(chunk.to(dtype)).nan_to_num() @ bank.T
+        nearest, index = _first_top_k(similarity, min(k, len(bank)))
+        weights = (nearest / temperature).softmax(dim=1)
+        scores = weights.new_zeros(len(chunk), num_classes)
+        # One rank at a time, so that equal votes add up to equal sums.
+        for rank in range(index.shape[1]):
+            scores.scatter_add_(1, labels[index[:, rank, None]], weights[:, rank, None])
+        winners.append(scores.argmax(dim=1))
+    return torch.cat(winners).masked_fill(~queries.isfinite().all(dim=1), -1)
+
+
+def _first_top_k(similarity: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`topk`, except that a tie for the last place goes to the earlier column."""
+    values, index = similarity.topk(min(k + 1, similarity.shape[1]))
+    if values.shape[1] > k:
+        tied = values[:, k - 1] == values[:, k]
+        index[tied] = similarity[tied].argsort(descending=True, stable=True)[:, : k + 1]
+    return values[:, :k], index[:, :k]
