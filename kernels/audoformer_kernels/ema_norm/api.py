@@ -1,0 +1,74 @@
+"""`add_ema_norm`: its argument checks and its choice of back end."""
+
+import torch
+from torch import Tensor
+
+from audoformer_kernels.ema_norm import ops, reference
+from audoformer_kernels.triton_support import triton_or_reference
+
+
+def add_ema_norm(
+    x: Tensor,
+    branch: Tensor,
+    acc: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    decay: float,
+    eps: float,
+    *,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns `x + branch`, `decay * acc + (1 - decay) * branch` and `layer_norm(x + branch)`.
+
+    `x`, `branch` and `acc` are [..., D] and none is changed; `weight`, `bias` and `eps` are the LayerNorm's.
+    The first two results have the dtypes of `x` and `acc`. The third has that of `x` or, under autocast, the
+    autocast dtype, ready for the next linear layer. `backend` is "auto", "reference" or "triton".
+    """
+    tensors = (x, branch, acc, weight, bias)
+    _check_tensors(*tensors)
+    normed_dtype = x.dtype
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        normed_dtype = torch.get_autocast_dtype(x.device.type)
+
+    if resolve_backend(x.device, backend) == "triton":
+        if ops.supports(*tensors):
+            return torch.ops.audoformer.add_ema_norm(*tensors, decay, eps, normed_dtype)
+        if backend == "triton":
+            raise ValueError(
+                f"the triton back end takes fp32, fp16 or bf16 rows of up to {ops.MAX_WIDTH} values, "
+                f"got {[tensor.dtype for tensor in tensors]} at width {x.shape[-1]}"
+            )
+    return reference.add_ema_norm(*tensors, decay, eps, normed_dtype)
+
+
+def resolve_backend(device: torch.device, backend: str = "auto") -> str:
+    """Names the back end that `add_ema_norm` runs on `device`, or raises if the one asked for cannot run."""
+    if backend == "auto" and torch.compiler.is_compiling():
+        return "reference"
+    return triton_or_reference("add_ema_norm", device, backend, _trial)
+
+
+def _check_tensors(x: Tensor, branch: Tensor, acc: Tensor, weight: Tensor, bias: Tensor) -> None:
+    for name, tensor, shape in (
+        ("branch", branch, x.shape),
+        ("acc", acc, x.shape),
+        ("weight", weight, x.shape[-1:]),
+        ("bias", bias, x.shape[-1:]),
+    ):
+        if tensor.shape != shape:
+            raise ValueError(
+                f"x is {tuple(x.shape)}, so {name} must be {tuple(shape)}, got {tuple(tensor.shape)}"
+            )
+        if tensor.device != x.device:
+            raise ValueError(f"x is on {x.device}, but {name} is on {tensor.device}")
+
+
+def _trial(backend: str, device: torch.device, generator: torch.Generator) -> list[Tensor]:
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32).to(device)
+
+    x, branch, acc = (draw(37, 192).requires_grad_() for _ in range(3))
+    weight, bias = (draw(192).requires_grad_() for _ in range(2))
+    outputs = add_ema_norm(x, branch, acc, weight, bias, 0.75, 1e-6, backend=backend)
+    gradients = torch.autograd.grad(outputs, (x, branch, acc, weight, bias), [draw(37, 192) for _ in outputs])
+    return [*outputs, *gradients]

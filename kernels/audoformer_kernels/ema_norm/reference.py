@@ -1,0 +1,21 @@
+"""`add_ema_norm` in plain PyTorch, which `torch.compile` can fuse with its neighbours."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import layer_norm
+
+
+def add_ema_norm(
+    x: Tensor,
+    branch: Tensor,
+    acc: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    decay: float,
+    eps: float,
+    normed_dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor]:
+    branch = branch.to(x.dtype)
+    total = x + branch
+    normed = layer_norm(total, weight.shape, weight.to(x.dtype), bias.to(x.dtype), eps)
+    return total, acc.lerp(branch.to(acc.dtype), 1 - decay), normed.to(normed_dtype)

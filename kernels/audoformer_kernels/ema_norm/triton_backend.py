@@ -1,0 +1,152 @@
+"""`add_ema_norm` as one Triton kernel forward and one backward.
+
+Both are bound by memory, so the backward recomputes each row's mean and deviation from the saved sum.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Backward programs, each with its own partial sum of the weight and bias gradients. It is fixed rather than
+# read from the card, so that the order of addition is too.
+_MAX_PARTIAL_SUMS = 1024
+
+
+def configuration(width: int) -> dict[str, int]:
+    block = max(triton.next_power_of_2(width), 128)
+    return {"BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
+
+
+def forward(
+    outputs: tuple[Tensor, Tensor, Tensor],
+    x: Tensor,
+    branch: Tensor,
+    acc: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    decay: float,
+    eps: float,
+) -> None:
+    width = x.shape[-1]
+    inputs = [tensor.contiguous() for tensor in (x, branch, acc, weight, bias)]
+    with torch.cuda.device_of(x):
+        forward_kernel[(x.numel() // width,)](
+            *inputs, *outputs, width, decay, 1 - decay, eps, **configuration(width)
+        )
+
+
+def backward(
+    gradients: tuple[Tensor, Tensor, Tensor, Tensor],
+    grad_total: Tensor | None,
+    grad_average: Tensor | None,
+    grad_normed: Tensor,
+    total: Tensor,
+    weight: Tensor,
+    decay: float,
+    eps: float,
+) -> None:
+    width = total.shape[-1]
+    rows = total.numel() // width
+    programs = min(rows, _MAX_PARTIAL_SUMS)
+    partial_sums = total.new_empty(programs, 2, width, dtype=torch.float32)
+    inputs = [
+        tensor if tensor is None else tensor.contiguous()
+        for tensor in (grad_total, grad_average, grad_normed, total, weight)
+    ]
+    with torch.cuda.device_of(total):
+        backward_kernel[(programs,)](
+            *inputs, *gradients[:3], partial_sums, rows, width, decay, 1 - decay, eps, **configuration(width)
+        )
+    torch.sum(partial_sums, dim=0, out=gradients[3])
+
+
+@triton.jit
+def _standardise(row: tl.tensor, inside: tl.tensor, width: int, eps: float) -> tuple[tl.tensor, tl.tensor]:
+    centred = tl.where(inside, row - tl.sum(row) / width, 0.0)
+    inverse_deviation = tl.div_rn(1.0, tl.sqrt_rn(tl.sum(centred * centred) / width + eps))
+    return centred * inverse_deviation, inverse_deviation
+
+
+@triton.jit
+def _load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def forward_kernel(
+    x_ptr: tl.tensor,
+    branch_ptr: tl.tensor,
+    acc_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    total_ptr: tl.tensor,
+    average_ptr: tl.tensor,
+    normed_ptr: tl.tensor,
+    width: int,
+    decay: float,
+    branch_share: float,
+    eps: float,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < width
+    offsets = tl.program_id(0).to(tl.int64) * width + columns
+    branch = _load(branch_ptr + offsets, inside)
+    acc = _load(acc_ptr + offsets, inside)
+    # Normalise the sum as it is stored, since that is what the backward reads.
+    total = (_load(x_ptr + offsets, inside) + branch).to(total_ptr.dtype.element_ty)
+    tl.store(total_ptr + offsets, total, mask=inside)
+    tl.store(average_ptr + offsets, decay * acc + branch_share * branch, mask=inside)
+    standard, _ = _standardise(total.to(tl.float32), inside, width, eps)
+    normed = standard * _load(weight_ptr + columns, inside) + _load(bias_ptr + columns, inside)
+    tl.store(normed_ptr + offsets, normed, mask=inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def backward_kernel(
+    grad_total_ptr: tl.tensor,
+    grad_average_ptr: tl.tensor,
+    grad_normed_ptr: tl.tensor,
+    total_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    grad_x_ptr: tl.tensor,
+    grad_branch_ptr: tl.tensor,
+    grad_acc_ptr: tl.tensor,
+    partial_sums_ptr: tl.tensor,
+    rows: int,
+    width: int,
+    decay: float,
+    branch_share: float,
+    eps: float,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < width
+    weight = _load(weight_ptr + columns, inside)
+    grad_weight = tl.zeros([BLOCK], tl.float32)
+    grad_bias = tl.zeros([BLOCK], tl.float32)
+    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+        offsets = tl.cast(row, tl.int64) * width + columns
+        total = _load(total_ptr + offsets, inside)
+        grad_normed = _load(grad_normed_ptr + offsets, inside)
+        grad_x = tl.zeros([BLOCK], tl.float32)
+        if grad_total_ptr is not None:
+            grad_x = _load(grad_total_ptr + offsets, inside)
+        grad_average = tl.zeros([BLOCK], tl.float32)
+        if grad_average_ptr is not None:
+            grad_average = _load(grad_average_ptr + offsets, inside)
+
+        standard, inverse_deviation = _standardise(total, inside, width, eps)
+        grad_weight += grad_normed * standard
+        grad_bias += grad_normed
+        grad_standard = grad_normed * weight
+        removed = (tl.sum(grad_standard) + standard * tl.sum(grad_standard * standard)) / width
+        grad_x += (grad_standard - removed) * inverse_deviation
+
+        tl.store(grad_x_ptr + offsets, grad_x, mask=inside)
+        tl.store(grad_branch_ptr + offsets, grad_x + branch_share * grad_average, mask=inside)
+        tl.store(grad_acc_ptr + offsets, decay * grad_average, mask=inside)
+    partial_sums = partial_sums_ptr + tl.program_id(0) * 2 * width + columns
+    tl.store(partial_sums, grad_weight, mask=inside)
+    tl.store(partial_sums + width, grad_bias, mask=inside)
