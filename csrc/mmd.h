@@ -7,7 +7,7 @@ enum InstructionSet : int32_t { kPortable, kAvx2, kAvx512 };
 
 enum MmdStatus : int32_t { kDone, kOutOfMemory, kUnsupportedInstructionSet };
 
-// Arrays are dense and row-major. `coefficients` to `group_ends` are the fields of `PairWeights` in
+// Arrays are dense and row-major. `coefficients` to `unbiased` are the fields of `PairWeights` in
 // pair_weights.py, where null has the meaning of None.
 struct MmdCall {
   const float* x;
@@ -22,6 +22,7 @@ struct MmdCall {
   const int64_t* order;
   const int64_t* group_starts;
   const int64_t* group_ends;
+  int32_t unbiased;
 
   const float* bandwidths;  // Null: the default five.
   const float* weights;     // Null: equal, summing to 1.

@@ -8,8 +8,8 @@ ROUNDING_UNITS = 4
 def assert_as_accurate_as_pytorch(actual, pytorch, exact, *, scale=None, name="result"):
     """Against the float64 `exact`, `actual` may err twice as much as `pytorch`, the plain form in its dtype.
 
-    PyTorch can hit a scalar by luck, so a scalar also gets a few units of rounding at `scale`: the size of the
-    terms that were summed, by default its own. A tensor gets them only if `scale` is given.
+    PyTorch can hit a scalar by luck, so a scalar also gets a few units of rounding at `scale`: the size of
+    the terms that were summed, by default its own. A tensor gets them only if `scale` is given.
     """
     assert actual.shape == exact.shape, f"{name} has shape {tuple(actual.shape)}, not {tuple(exact.shape)}"
     if exact.numel() == 0:

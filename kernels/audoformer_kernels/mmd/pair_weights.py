@@ -17,7 +17,7 @@ from torch import Tensor
 class PairWeights(NamedTuple):
     """`W` in factored form. Tensors are contiguous and indexed by position: see `order`.
 
-    The default, with every field None, is the plain biased MMD: `S` is 1/n on `x` and -1/m on `y`.
+    The default is the plain biased MMD: `S` is 1/n on `x` and -1/m on `y`.
     """
 
     coefficients: Tensor | None = None
@@ -30,6 +30,9 @@ class PairWeights(NamedTuple):
     """(N,) int64, never decreasing: p pairs with `group_starts[p] <= q < group_ends[p]`. None: with all."""
     group_ends: Tensor | None = None
     """(N,) int64, never decreasing. Set exactly when `order` and `group_starts` are."""
+    unbiased: bool = False
+    """Whether the estimator leaves out the diagonal. A back end may subtract any other constant `c` from the
+    off-diagonal kernel values, for accuracy, if it then adds `(k(z, z) - c) trace(W)` unless this is set."""
 
 
 def pair_weights(
@@ -55,7 +58,7 @@ def _unbiased(n: int, m: int, device: torch.device, dtype: torch.dtype) -> PairW
     coefficients[:n, 0].fill_(1 / math.sqrt(n * (n - 1)))
     coefficients[n:, 0].fill_(-math.sqrt((n - 1) / n) / m)
     coefficients[n:, 1].fill_(math.sqrt((n + m - 1) / (n * (m - 1))) / m)
-    return PairWeights(coefficients)
+    return PairWeights(coefficients, unbiased=True)
 
 
 def _from_hard_labels(x_labels: Tensor, y_labels: Tensor, dtype: torch.dtype) -> PairWeights:

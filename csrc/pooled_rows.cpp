@@ -1,0 +1,135 @@
+#include "pooled_rows.h"
+
+#include "parallel.h"
+
+namespace audoformer {
+namespace {
+
+// Multiples of both the micro-kernel's 6 rows and kLine. The largest keeps a tile's operands in L2.
+constexpr int64_t kSmallestBlock = 48;
+constexpr int64_t kLargestBlock = 192;
+constexpr int64_t kBlocksWanted = 16;
+
+// It must not depend on the number of threads, or the order of the sums would.
+int64_t choose_block_rows(int64_t count) {
+  return std::clamp(round_up(count / kBlocksWanted, kSmallestBlock), kSmallestBlock, kLargestBlock);
+}
+
+double squared_norm(const float* row, int64_t padded_length) {
+  double lanes[kLine] = {};
+  for (int64_t start = 0; start < padded_length; start += kLine) {
+    for (int64_t lane = 0; lane < kLine; ++lane) lanes[lane] += double{row[start + lane]} * row[start + lane];
+  }
+  double total = 0;
+  for (double lane : lanes) total += lane;
+  return total;
+}
+
+}  // namespace
+
+void Factor::fill_panel(int64_t first_row) {
+  const float* __restrict source = row(first_row);
+  float* __restrict panel = panels.at(first_row * length);
+  for (int64_t column = 0; column < length; ++column) {
+    for (int64_t lane = 0; lane < kLine; ++lane) panel[column * kLine + lane] = source[lane * stride + column];
+  }
+}
+
+// A float64 mean as the sum of two floats: centring stays in fp32, and identical rows become exactly zero.
+struct PooledRows::Mean {
+  std::vector<float> high;
+  std::vector<float> low;
+  int64_t rows;
+};
+
+struct PooledRows::BlockTotals {
+  double squared_norms;
+  double diagonal_weight;
+};
+
+PooledRows::PooledRows(const MmdCall& call, int threads)
+    : count(call.x_rows + call.y_rows),
+      padded_count(round_up(count, kLine)),
+      block_rows(choose_block_rows(count)),
+      features(padded_count, call.width),
+      coefficients(padded_count, call.rank),
+      squared_norms(padded_count),
+      groups_(padded_count, Range{0, count}) {
+  for (int64_t position = 0; position < padded_count; ++position) {
+    if (position >= count) {
+      groups_[position] = {position, position + 1};
+    } else if (call.group_starts) {
+      groups_[position] = {call.group_starts[position], call.group_ends[position]};
+    }
+  }
+
+  const Mean mean = mean_of_counted_rows(call, threads);
+  std::vector<BlockTotals> totals(blocks());
+  parallel_for(threads, blocks(), [&](int64_t index) { totals[index] = fill_block(call, mean, block(index)); });
+  for (const BlockTotals& total : totals) {
+    mean_squared_distance += 2 * total.squared_norms / std::max<int64_t>(mean.rows - 1, 1);
+    diagonal_weight += total.diagonal_weight;
+  }
+}
+
+PooledRows::Mean PooledRows::mean_of_counted_rows(const MmdCall& call, int threads) const {
+  const int64_t width = call.width;
+  std::vector<double> block_sums(blocks() * width);
+  parallel_for(threads, blocks(), [&](int64_t index) {
+    double* sums = &block_sums[index * width];
+    for (int64_t position = block(index).begin; position < block(index).end; ++position) {
+      if (!is_counted(call, position)) continue;
+      const float* row = row_at(call, call.x, call.y, position);
+      for (int64_t column = 0; column < width; ++column) sums[column] += row[column];
+    }
+  });
+
+  Mean mean{std::vector<float>(width), std::vector<float>(width), 0};
+  for (int64_t position = 0; position < count; ++position) mean.rows += is_counted(call, position);
+  for (int64_t column = 0; column < width; ++column) {
+    double sum = 0;
+    for (int64_t index = 0; index < blocks(); ++index) sum += block_sums[index * width + column];
+    const double exact = sum / std::max<int64_t>(mean.rows, 1);
+    mean.high[column] = static_cast<float>(exact);
+    mean.low[column] = static_cast<float>(exact - mean.high[column]);
+  }
+  return mean;
+}
+
+PooledRows::BlockTotals PooledRows::fill_block(const MmdCall& call, const Mean& mean, Range rows) {
+  BlockTotals totals{};
+  for (int64_t position = rows.begin; position < rows.end; ++position) {
+    float* __restrict centred = features.row(position);
+    float* factors = coefficients.row(position);
+    if (is_counted(call, position)) {
+      const float* row = row_at(call, call.x, call.y, position);
+      for (int64_t column = 0; column < call.width; ++column) {
+        centred[column] = (row[column] - mean.high[column]) - mean.low[column];
+      }
+      std::fill(centred + call.width, centred + features.stride, 0.0f);
+      if (call.coefficients) {
+        std::copy_n(call.coefficients + position * call.rank, call.rank, factors);
+      } else {
+        factors[0] = position < call.x_rows ? 1.0f / call.x_rows : -1.0f / call.y_rows;
+      }
+    } else {
+      std::fill_n(centred, features.stride, 0.0f);
+      std::fill_n(factors, call.rank, 0.0f);
+    }
+
+    const double norm = squared_norm(centred, round_up(call.width, kLine));
+    *squared_norms.at(position) = static_cast<float>(norm);
+    totals.squared_norms += norm;
+    for (int64_t column = 0; column < call.rank; ++column) {
+      totals.diagonal_weight += double{factors[column]} * factors[column];
+    }
+
+    if (position % kLine == kLine - 1) {
+      features.fill_panel(position + 1 - kLine);
+      coefficients.fill_panel(position + 1 - kLine);
+    }
+  }
+  return totals;
+}
+
+}  // namespace audoformer

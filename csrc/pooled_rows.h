@@ -1,0 +1,68 @@
+// The rows of x and y: pooled, sorted by group, centred, padded, and laid out for the tile products.
+#pragma once
+
+#include <vector>
+
+#include "layout.h"
+#include "mmd.h"
+
+namespace audoformer {
+
+// A matrix stored twice: by rows, and in panels of kLine rows that are each transposed.
+struct Factor {
+  Factor(int64_t rows, int64_t columns)
+      : length(columns), stride(row_stride(columns)), by_rows(rows * stride), panels(rows * columns) {}
+
+  float* row(int64_t index) { return by_rows.at(index * stride); }
+  const float* row(int64_t index) const { return by_rows.at(index * stride); }
+  void fill_panel(int64_t first_row);
+
+  int64_t length;
+  int64_t stride;
+  Floats by_rows;
+  Floats panels;
+};
+
+class PooledRows {
+ public:
+  PooledRows(const MmdCall& call, int threads);
+
+  int64_t blocks() const { return (padded_count + block_rows - 1) / block_rows; }
+  Range block(int64_t index) const {
+    return {index * block_rows, std::min((index + 1) * block_rows, padded_count)};
+  }
+
+  // Covers every row that shares a group with one of `rows`.
+  Range partners(Range rows) const { return {groups_[rows.begin].begin, groups_[rows.end - 1].end}; }
+
+  const int64_t count;
+  const int64_t padded_count;
+  const int64_t block_rows;
+  Factor features;
+  Factor coefficients;
+  Floats squared_norms;
+  double mean_squared_distance = 0;
+  double diagonal_weight = 0;  // The trace of W.
+
+ private:
+  struct Mean;
+  struct BlockTotals;
+
+  Mean mean_of_counted_rows(const MmdCall& call, int threads) const;
+  BlockTotals fill_block(const MmdCall& call, const Mean& mean, Range rows);
+
+  std::vector<Range> groups_;
+};
+
+inline bool is_counted(const MmdCall& call, int64_t position) {
+  return position < call.x_rows + call.y_rows && (!call.counted || call.counted[position]);
+}
+
+// The row of `x` or `y`, or of arrays shaped like them, that sorting put at `position`.
+template <typename Float>
+Float* row_at(const MmdCall& call, Float* x, Float* y, int64_t position) {
+  const int64_t row = call.order ? call.order[position] : position;
+  return row < call.x_rows ? x + row * call.width : y + (row - call.x_rows) * call.width;
+}
+
+}  // namespace audoformer

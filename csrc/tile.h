@@ -1,0 +1,47 @@
+// The work on one tile of pairs, which exists once for each instruction set.
+//
+// A pair's pull is `-W_ij k'(d_ij)`. The gradient of row i is `4 sum_j pull_ij (z_j - z_i)`.
+#pragma once
+
+#include <cstring>
+#include <vector>
+
+#include "layout.h"
+#include "mixture.h"
+#include "pooled_rows.h"
+
+namespace audoformer {
+
+// One thread's working memory.
+struct Tile {
+  explicit Tile(int64_t block_rows)
+      : stride(row_stride(block_rows)),
+        pulls(block_rows * stride),
+        pair_weights(block_rows * stride),
+        row_pulls(block_rows),
+        column_pulls(block_rows) {}
+
+  Range rows{};
+  Range columns{};
+  int64_t stride;
+  Floats pulls;  // Holds the dot products until they are turned into pulls.
+  Floats pair_weights;
+  std::vector<double> row_pulls;  // Sums of `pulls`.
+  std::vector<double> column_pulls;
+};
+
+enum class Side { kRows, kColumns };
+
+struct TileKernels {
+  // Returns the tile's share of the loss, and fills in its pulls if `need_grad`.
+  double (*evaluate)(const PooledRows& pooled, const Mixture& mixture, bool need_grad, Tile& tile);
+  // Adds `sum_j pull_ij z_j` to `sums`, laid out like the features, for each i on one side of the tile.
+  void (*add_pulled_rows)(const PooledRows& pooled, const Tile& tile, Side side, float* sums);
+};
+
+// Each is null if this processor cannot run it.
+const TileKernels* portable_kernels();
+const TileKernels* avx2_kernels();
+const TileKernels* avx512_kernels();
+
+}  // namespace audoformer

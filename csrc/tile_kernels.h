@@ -1,0 +1,167 @@
+// The one source of `TileKernels`. Each tile_<instruction set>.cpp includes it in an unnamed namespace, after
+// setting kLanes (floats in a vector) and kVectors (vectors across a patch of a product).
+//
+// It includes no shared header itself: their inline functions must not be compiled for a wider target.
+
+#include "tile_vector.h"
+
+#include "tile_product.h"
+
+// Keeps a strip of panels in L1, and the rounding of a long dot product small.
+constexpr int64_t kDepthChunk = kStripColumns > kLine ? 128 : 256;
+
+// Writes the dot products of `factor`'s rows to `out`, for at least the tile's pairs that share a group.
+inline void dot_products(const PooledRows& pooled, const Factor& factor, const Tile& tile, float* out) {
+  for (int64_t start = 0; start < factor.length; start += kDepthChunk) {
+    const int64_t depth = std::min(factor.length - start, int64_t{kDepthChunk});
+    for (int64_t column = tile.columns.begin; column < tile.columns.end; column += kStripColumns) {
+      const Range strip = tile.columns.within({column, column + kStripColumns});
+      const Range partners = pooled.partners(strip).within(tile.rows);
+      if (partners.empty()) continue;
+      const Range rows = partners.widened_to(2);
+      const float* panel = factor.panels.at(column * factor.length + start * kLine);
+      for (int64_t row = rows.begin; row < rows.end; row += kPatchRows) {
+        float* patch = out + (row - tile.rows.begin) * tile.stride + (column - tile.columns.begin);
+        multiply({factor.row(row) + start, factor.stride, 1, panel, factor.length * kLine, kLine, patch,
+                  tile.stride, depth, start > 0},
+                 rows.end - row, strip.size());
+      }
+    }
+  }
+}
+
+struct KernelValue {
+  Vector value;  // Less the mixture's typical value.
+  Vector steepness;
+};
+
+// One exponential serves all five: if m = exp(t) - 1, then exp(2t) - 1 = m (m + 2).
+class DoublingRates {
+ public:
+  explicit DoublingRates(const Mixture& mixture) : typical_(mixture.typical) {
+    for (int index = 0; index < kDefaultKernels; ++index) gaussians_[index] = mixture.gaussians[index];
+  }
+
+  KernelValue operator()(Vector distance) const {
+    Vector less_one = value_less(exp_of_nonpositive(distance * -gaussians_[0].rate), 1);
+    Vector exponential = less_one + 1;
+    KernelValue sum{broadcast(-typical_), Vector{}};
+#pragma GCC unroll 5
+    for (int index = 0; index < kDefaultKernels; ++index) {
+      sum.value += gaussians_[index].weight * less_one;
+      sum.steepness += gaussians_[index].steepness * exponential;
+      less_one *= less_one + 2;
+      // Squaring doubles the relative error, and adding 1 loses a small value's digits: each where it is less.
+      exponential = index < kDefaultKernels / 2 ? less_one + 1 : exponential * exponential;
+    }
+    return sum;
+  }
+
+ private:
+  Gaussian gaussians_[kDefaultKernels];
+  float typical_;
+};
+
+class AnyRates {
+ public:
+  explicit AnyRates(const Mixture& mixture) : mixture_(mixture) {}
+
+  KernelValue operator()(Vector distance) const {
+    KernelValue sum{broadcast(-mixture_.typical), Vector{}};
+    for (const Gaussian& gaussian : mixture_.gaussians) {
+      const Exponential exponential = exp_of_nonpositive(distance * -gaussian.rate);
+      sum.value += gaussian.weight * value_less(exponential, gaussian.offset);
+      sum.steepness += gaussian.steepness * value_less(exponential, 0);
+    }
+    return sum;
+  }
+
+ private:
+  const Mixture& mixture_;
+};
+
+// Turns the dot products into pulls, in place, and returns the weighted sum of the kernel's values.
+template <typename Kernel>
+double apply_kernel(const PooledRows& pooled, const Kernel kernel, Tile& tile) {
+  const int64_t first = tile.columns.begin;
+  const float* column_norms = pooled.squared_norms.at(first);
+  double loss = 0;
+  for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
+    float* pulls = tile.pulls.at((row - tile.rows.begin) * tile.stride);
+    float* weights = tile.pair_weights.at((row - tile.rows.begin) * tile.stride);
+    const Range partners = pooled.partners({row, row + 1}).within(tile.columns);
+    const Range paired = partners.empty() ? Range{0, 0} : Range{partners.begin - first, partners.end - first};
+    const Range computed = paired.widened_to(kLanes);
+    std::fill(pulls, pulls + computed.begin, 0.0f);
+    std::fill(pulls + computed.end, pulls + tile.columns.size(), 0.0f);
+    std::fill(weights + computed.begin, weights + paired.begin, 0.0f);
+    std::fill(weights + paired.end, weights + computed.end, 0.0f);
+    if (tile.rows.begin == first) weights[row - first] = 0;
+
+    const float row_norm = *pooled.squared_norms.at(row);
+    Vector row_loss{}, row_pull{};
+    for (int64_t column = computed.begin; column < computed.end; column += kLanes) {
+      const Vector distance = (load(column_norms + column) + row_norm) - 2 * load(pulls + column);
+      const KernelValue pair = kernel(at_least(distance, 0));
+      const Vector weight = load(weights + column);
+      const Vector pull = weight * pair.steepness;
+      store(pulls + column, pull);
+      row_loss += weight * pair.value;
+      row_pull += pull;
+    }
+    loss += sum_of_lanes(row_loss);
+    tile.row_pulls[row - tile.rows.begin] = sum_of_lanes(row_pull);
+  }
+  return loss;
+}
+
+// The sums over x and over y nearly cancel, so only short runs are added in fp32.
+inline void sum_columns(Tile& tile) {
+  double* sums = tile.column_pulls.data();
+  std::fill_n(sums, tile.columns.size(), 0.0);
+  for (int64_t start = 0; start < tile.rows.size(); start += kLine) {
+    for (int64_t column = 0; column < tile.columns.size(); column += kLanes) {
+      Vector run{};
+      for (int64_t row = start; row < start + kLine; ++row) run += load(tile.pulls.at(row * tile.stride + column));
+      for (int lane = 0; lane < kLanes; ++lane) sums[column + lane] += run[lane];
+    }
+  }
+}
+
+double evaluate(const PooledRows& pooled, const Mixture& mixture, bool need_grad, Tile& tile) {
+  dot_products(pooled, pooled.features, tile, tile.pulls.at(0));
+  dot_products(pooled, pooled.coefficients, tile, tile.pair_weights.at(0));
+  const double loss = mixture.rates_double ? apply_kernel(pooled, DoublingRates(mixture), tile)
+                                           : apply_kernel(pooled, AnyRates(mixture), tile);
+  if (tile.rows.begin == tile.columns.begin) return loss;
+  // A tile above the diagonal also stands for its mirror image.
+  if (need_grad) sum_columns(tile);
+  return 2 * loss;
+}
+
+void add_pulled_rows(const PooledRows& pooled, const Tile& tile, Side side, float* sums) {
+  const bool by_rows = side == Side::kRows;
+  const Range own = by_rows ? tile.rows : tile.columns;
+  const Range others = by_rows ? tile.columns : tile.rows;
+  const int64_t own_step = by_rows ? tile.stride : 1;
+  const int64_t other_step = by_rows ? 1 : tile.stride;
+  const Range targets = pooled.partners(others).within(own).widened_to(2);
+  const int64_t stride = pooled.features.stride;
+  const int64_t padded_width = round_up(pooled.features.length, kLine);
+
+  for (int64_t column = 0; column < padded_width; column += kStripColumns) {
+    const int64_t columns = std::min(padded_width - column, int64_t{kStripColumns});
+    for (int64_t target = targets.begin; target < targets.end; target += kPatchRows) {
+      const Range patch = targets.within({target, target + kPatchRows});
+      const Range sources = pooled.partners(patch).within(others);
+      if (sources.empty()) continue;
+      const float* pulls =
+          tile.pulls.at((target - own.begin) * own_step + (sources.begin - others.begin) * other_step);
+      multiply({pulls, own_step, other_step, pooled.features.row(sources.begin) + column, kLine, stride,
+                sums + target * stride + column, stride, sources.size(), true},
+               patch.size(), columns);
+    }
+  }
+}
+
+constexpr TileKernels kKernels{evaluate, add_pulled_rows};
