@@ -1,0 +1,84 @@
+"""The fixtures that every benchmark uses, and the closing table of ratios.
+
+A benchmark checks its values first. Then it calls `compare` once, or measures for itself and calls `record`.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+from benchmarks.harness.machine import hardware_name, software_versions
+from benchmarks.harness.results import RESULTS_FOLDER, Row, save_rows
+from benchmarks.harness.tables import tables_by_hardware
+from benchmarks.harness.timing import Call, finished, median_seconds, warm_up
+
+_ROWS = pytest.StashKey[list[Row]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--save-results", action="store_true", help="merge this run's rows into the saved results"
+    )
+    parser.addoption(
+        "--results-folder", type=Path, default=RESULTS_FOLDER, help="where --save-results writes"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    # `record` asks for the `benchmark` fixture only so that --benchmark-only keeps its test.
+    config.addinivalue_line("filterwarnings", "ignore:Benchmark fixture was not used")
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request: pytest.FixtureRequest) -> torch.device:
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def record(request: pytest.FixtureRequest, benchmark: Any) -> Callable[..., Row]:
+    """`record(device=, table=, case=, ours=, ...)` reports a figure. The keywords are `Row`'s fields."""
+
+    def record_row(*, device: torch.device, **fields: Any) -> Row:
+        row = Row(**{"hardware": hardware_name(device), "software": software_versions(device)} | fields)
+        request.config.stash.setdefault(_ROWS, []).append(row)
+        if request.config.getoption("--save-results"):
+            save_rows([row], request.config.getoption("--results-folder"))
+        return row
+
+    return record_row
+
+
+@pytest.fixture
+def compare(benchmark: Any, record: Callable[..., Row]) -> Callable[..., Row]:
+    """`compare(ours, theirs, device=, table=, case=, baseline=, goal=)` records two calls' median times.
+
+    `rounds` fixes the number of calls and skips the warm-up, for calls that take long.
+    """
+
+    def compare_calls(
+        ours: Call, theirs: Call | None, *, device: torch.device, rounds: int | None = None, **fields: Any
+    ) -> Row:
+        if benchmark.disabled:
+            pytest.skip("the values agree, and timing is disabled")
+        their_seconds = None if theirs is None else median_seconds(finished(theirs, device), rounds)
+        ours = finished(ours, device)
+        benchmark.pedantic(ours, rounds=rounds or warm_up(ours))
+        return record(device=device, ours=benchmark.stats.stats.median, theirs=their_seconds, **fields)
+
+    return compare_calls
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    rows = config.stash.get(_ROWS, [])
+    for table in dict.fromkeys(row.table for row in rows):
+        terminalreporter.section(f"ratios: {table}")
+        terminalreporter.write_line(tables_by_hardware([row for row in rows if row.table == table]))

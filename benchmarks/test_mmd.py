@@ -1,0 +1,180 @@
+"""The MMD, forward plus backward, on fp32 rows of width 256."""
+
+import time
+
+import numpy as np
+import pytest
+import torch
+from threadpoolctl import threadpool_limits
+
+from audoformer_kernels import cmk_mmd, mk_mmd
+from audoformer_kernels.mmd import resolve_backend
+from benchmarks import mmd_baselines as baselines
+from benchmarks.harness.memory import can_measure_memory, peak_mib
+from benchmarks.harness.timing import finished, median_seconds
+
+WIDTH = 256
+CLASSES = 65
+
+
+@pytest.fixture(autouse=True)
+def fused_backend(device):
+    assert resolve_backend(device) != "reference", "the fused kernel does not run here"
+
+
+def random_rows(n, m, device):
+    generator = torch.Generator().manual_seed(0)
+    x, y = torch.randn(n, WIDTH, generator=generator), torch.randn(m, WIDTH, generator=generator) + 0.25
+    return x.to(device).requires_grad_(), y.to(device).requires_grad_()
+
+
+def with_random_labels(function, x, y):
+    generator = torch.Generator().manual_seed(1)
+    x_labels, y_labels = (torch.randint(CLASSES, (len(z),), generator=generator).to(z.device) for z in (x, y))
+    return lambda x, y: function(x, x_labels, y, y_labels)
+
+
+def step(function, x, y):
+    def loss_and_gradients():
+        loss = function(x, y)
+        return loss.detach(), *torch.autograd.grad(loss, (x, y))
+
+    return loss_and_gradients
+
+
+def assert_same(ours, theirs):
+    for actual, expected in zip(ours, theirs, strict=True):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3 * expected.abs().max().item())
+
+
+@pytest.mark.parametrize(
+    ("rows", "baseline", "function", "goals"),
+    [
+        (64, "the broadcast form", baselines.broadcast_form, {"cpu": 30, "cuda": 5}),
+        (64, "eager matmul form", baselines.matmul_form, {}),
+        (640, "eager matmul form", baselines.matmul_form, {}),
+        (4096, "eager matmul form", baselines.matmul_form, {"cpu": 12, "cuda": 10}),
+        (4096, "`torch.compile` of the matmul form", None, {"cpu": 3, "cuda": 3}),
+    ],
+    ids=["64-broadcast", "64-matmul", "640-matmul", "4096-matmul", "4096-compiled"],
+)
+def test_mk_mmd(compare, device, rows, baseline, function, goals):
+    x, y = random_rows(rows, rows, device)
+    ours = step(mk_mmd, x, y)
+    theirs = step(function or torch.compile(baselines.matmul_form, fullgraph=True, dynamic=False), x, y)
+    assert_same(ours(), theirs())
+    case = f"`mk_mmd`, {rows:,} + {rows:,} rows"
+    compare(
+        ours, theirs, device=device, table="mmd", case=case, baseline=baseline, goal=goals.get(device.type)
+    )
+
+
+@pytest.mark.parametrize(
+    ("n", "m", "goals"), [(2048, 512, {"cpu": 15, "cuda": 30}), (20480, 5120, {})], ids=["usual", "ten-times"]
+)
+def test_cmk_mmd(compare, device, n, m, goals):
+    x, y = random_rows(n, m, device)
+    ours, theirs = (step(with_random_labels(form, x, y), x, y) for form in (cmk_mmd, baselines.class_loop))
+    assert_same(ours(), theirs())
+    compare(
+        ours,
+        theirs,
+        device=device,
+        table="mmd",
+        case=f"`cmk_mmd`, {n:,} + {m:,} rows, {CLASSES} classes",
+        baseline="a loop over classes",
+        goal=goals.get(device.type),
+    )
+
+
+def test_against_keops(compare, device):
+    pykeops = pytest.importorskip("pykeops", reason="install the `bench` extra")
+    if device.type == "cuda" and not pykeops.config.gpu_available:
+        pytest.skip("KeOps finds no CUDA toolkit")
+    rows = 4096 if device.type == "cuda" else 1024
+    x, y = random_rows(rows, rows, device)
+    ours, theirs = step(mk_mmd, x, y), step(baselines.keops_form, x, y)
+    assert_same(ours(), theirs())
+    case = f"`mk_mmd`, {rows:,} + {rows:,} rows"
+    compare(ours, theirs, device=device, table="mmd", case=case, baseline=f"KeOps {pykeops.__version__}")
+
+
+def best_matmul_rate(device):
+    """The fastest library's name, and its fp32 FLOPS."""
+    size = 8192 if device.type == "cuda" else 3072
+    a, out = torch.randn(size, size, device=device), torch.empty(size, size, device=device)
+    b = torch.randn_like(a)
+    seconds = {"torch": median_seconds(finished(lambda: torch.mm(a, b, out=out), device))}
+    if device.type == "cpu":
+        with threadpool_limits(torch.get_num_threads()):
+            seconds["NumPy"] = median_seconds(lambda: np.matmul(a.numpy(), b.numpy(), out=out.numpy()))
+    best = min(seconds, key=seconds.get)
+    return best, 2 * size**3 / seconds[best]
+
+
+def test_share_of_the_best_matmul_rate(record, device):
+    rows = 4096
+    x, y = random_rows(rows, rows, device)
+    ours = step(mk_mmd, x, y)
+    assert_same(ours(), step(lambda x, y: mk_mmd(x, y, backend="reference"), x, y)())
+    # Each unordered pair needs one dot product, and a multiple of each row added to the other's gradient.
+    operations = (2 * rows) ** 2 // 2 * 3 * 2 * WIDTH
+    seconds = median_seconds(finished(ours, device))
+    library, rate = best_matmul_rate(device)
+    record(
+        device=device,
+        table="mmd-rate",
+        case=f"`mk_mmd`, {rows:,} + {rows:,} rows, {operations / 1e9:.1f} GFLOP",
+        ours=seconds,
+        baseline="the best fp32 matrix-product rate",
+        theirs=operations / rate,
+        goal=0.6 if device.type == "cpu" else None,
+        note=f"{operations / seconds / 1e9:,.0f} GFLOPS; {library} reaches {rate / 1e9:,.0f}",
+    )
+
+
+@pytest.mark.parametrize(("rows", "limit"), [(20000, 400), (40960, None)])
+def test_time_and_memory_of_whole_banks(record, device, rows, limit):
+    if not can_measure_memory(device):
+        pytest.skip("measuring the CPU's peak memory needs Linux")
+    # No baseline fits in memory, but copies of a small set have that set's MMD at the same bandwidth.
+    copies = 40
+    small = random_rows(rows // copies, rows // copies, device)
+    assert_same(step(mk_mmd, *small)(), step(baselines.matmul_form, *small)())
+    x, y = (side.detach().repeat(copies, 1).requires_grad_() for side in small)
+    bandwidth = baselines.mean_squared_distance(torch.cat([x, y]))
+    loss, *gradients = step(lambda x, y: baselines.matmul_form(x, y, bandwidth), *small)()
+    ours, result = step(mk_mmd, x, y), []
+    if device.type == "cuda":
+        finished(ours, device)()  # Compiles the kernels for this size.
+
+    def timed():
+        start = time.perf_counter()
+        finished(lambda: result.extend(ours()), device)()
+        result.append(time.perf_counter() - start)
+
+    mebibytes = peak_mib(timed, device)
+    *values, seconds = result
+    assert_same(values, [loss, *(gradient.repeat(copies, 1) / copies for gradient in gradients)])
+    where = {"device": device, "table": "mmd-memory", "case": f"`mk_mmd`, {rows:,} + {rows:,} rows"}
+    record(**where, ours=mebibytes, unit="MiB", limit=limit)
+    record(**where, ours=seconds)
+
+
+@pytest.mark.parametrize(
+    ("n", "m", "conditional"), [(640, 640, False), (4096, 4096, False), (20480, 5120, True)]
+)
+def test_memory(record, device, n, m, conditional):
+    if not can_measure_memory(device):
+        pytest.skip("measuring the CPU's peak memory needs Linux")
+    x, y = random_rows(n, m, device)
+    if conditional:
+        forms = [with_random_labels(form, x, y) for form in (cmk_mmd, baselines.class_loop)]
+        case, baseline = f"`cmk_mmd`, {n:,} + {m:,} rows, {CLASSES} classes", "a loop over classes"
+    else:
+        forms = [mk_mmd, baselines.matmul_form]
+        case, baseline = f"`mk_mmd`, {n:,} + {m:,} rows", "eager matmul form"
+    ours, theirs = (step(form, x, y) for form in forms)
+    assert_same(ours(), theirs())
+    used = {"ours": peak_mib(ours, device), "theirs": peak_mib(theirs, device)}
+    record(device=device, table="mmd-memory", case=case, baseline=baseline, unit="MiB", **used)
