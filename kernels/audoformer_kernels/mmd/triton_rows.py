@@ -1,0 +1,222 @@
+"""The Triton kernels that run before and after the pairs: one pass over the rows each.
+
+`halves` is (padded rows, 2, padded width) fp16 and holds the centred rows in position order, zero where they
+are padding or not counted. `row_stats` is (padded rows, 2) fp32: the squared norm, and the halves' unit.
+"""
+
+import triton
+import triton.language as tl
+
+from .triton_halves import scales_into_fp16, split
+
+
+@triton.jit
+def _locate(
+    order_ptr: tl.tensor, counted_ptr: tl.tensor, positions: tl.tensor, stop: int
+) -> tuple[tl.tensor, tl.tensor]:
+    """The pooled row at each position, and whether it counts."""
+    counted = positions < stop
+    pooled = positions.to(tl.int64)
+    if order_ptr is not None:
+        pooled = tl.load(order_ptr + positions, mask=counted, other=0)
+    if counted_ptr is not None:
+        counted &= tl.load(counted_ptr + positions, mask=counted, other=0) != 0
+    return pooled, counted
+
+
+@triton.jit
+def _load_rows(
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    pooled: tl.tensor,
+    counted: tl.tensor,
+    columns: tl.tensor,
+    x_rows: int,
+    width: int,
+) -> tl.tensor:
+    wanted = counted[:, None] & (columns < width)[None, :]
+    in_x = (pooled < x_rows)[:, None]
+    offsets = tl.where(pooled < x_rows, pooled, pooled - x_rows)[:, None] * width + columns[None, :]
+    from_x = tl.load(x_ptr + offsets, mask=wanted & in_x, other=0.0).to(tl.float32)
+    from_y = tl.load(y_ptr + offsets, mask=wanted & ~in_x, other=0.0).to(tl.float32)
+    return (from_x + from_y).to(tl.float64)
+
+
+@triton.jit
+def _sum_rows(
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    counted_ptr: tl.tensor,
+    start: int,
+    stop: int,
+    columns: tl.tensor,
+    x_rows: int,
+    width: int,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The float64 sum and the number of the counted rows. Identical rows add up without rounding."""
+    sums = tl.zeros([ROWS, columns.shape[0]], tl.float64)
+    counts = tl.zeros([ROWS], tl.int32)
+    for first in range(start, stop, ROWS):
+        pooled, counted = _locate(order_ptr, counted_ptr, first + tl.arange(0, ROWS), stop)
+        sums += _load_rows(x_ptr, y_ptr, pooled, counted, columns, x_rows, width)
+        counts += counted.to(tl.int32)
+    return tl.sum(sums, axis=0), tl.sum(counts).to(tl.float64)
+
+
+@triton.jit(do_not_specialize=["x_rows", "rows", "rows_per_program"])
+def column_sums_kernel(
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    counted_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    x_rows: int,
+    rows: int,
+    rows_per_program: int,
+    width: int,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Fills (programs, width + 1) `sums`; the last column is the number of rows."""
+    start = tl.program_id(0) * rows_per_program
+    stop = tl.minimum(start + rows_per_program, rows)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    sums, count = _sum_rows(x_ptr, y_ptr, order_ptr, counted_ptr, start, stop, columns, x_rows, width, ROWS)
+    sums_ptr += tl.program_id(0) * (width + 1)
+    tl.store(sums_ptr + columns, sums, mask=columns < width)
+    tl.store(sums_ptr + width, count, mask=tl.program_id(1) == 0)
+
+
+@triton.jit
+def _centred_rows(
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    counted_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    positions: tl.tensor,
+    columns: tl.tensor,
+    x_rows: int,
+    rows: int,
+    width: int,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    if sums_ptr is None:
+        sums, count = _sum_rows(x_ptr, y_ptr, order_ptr, counted_ptr, 0, rows, columns, x_rows, width, ROWS)
+    else:
+        sums, count = tl.load(sums_ptr + columns, mask=columns < width, other=0.0), tl.load(sums_ptr + width)
+    mean = sums / tl.maximum(count, 1.0)
+    pooled, counted = _locate(order_ptr, counted_ptr, positions, rows)
+    values = _load_rows(x_ptr, y_ptr, pooled, counted, columns, x_rows, width)
+    return tl.where(counted[:, None], (values - mean[None, :]).to(tl.float32), 0.0), count
+
+
+@triton.jit(do_not_specialize=["x_rows", "rows"])
+def centre_kernel(
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    counted_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    halves_ptr: tl.tensor,
+    row_stats_ptr: tl.tensor,
+    spreads_ptr: tl.tensor,
+    x_rows: int,
+    rows: int,
+    width: int,
+    padded_width: int,
+    PRECISE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Fills `halves`, `row_stats` and `spreads`, which add up to the mean squared distance.
+
+    Without `sums`, every program adds up the columns itself, which for few rows is cheaper than a launch.
+    """
+    positions = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    largest = tl.zeros([ROWS], tl.float32)
+    count = tl.zeros([], tl.float64)
+    for first in range(0, width, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)
+        values, count = _centred_rows(
+            x_ptr, y_ptr, order_ptr, counted_ptr, sums_ptr, positions, columns, x_rows, rows, width, ROWS
+        )
+        largest = tl.maximum(largest, tl.max(tl.abs(values), axis=1))
+    scale, unit = scales_into_fp16(largest)
+
+    norms = tl.zeros([ROWS], tl.float32)
+    for first in range(0, padded_width, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)
+        values, _ = _centred_rows(
+            x_ptr, y_ptr, order_ptr, counted_ptr, sums_ptr, positions, columns, x_rows, rows, width, ROWS
+        )
+        high, low = split(values * scale[:, None])
+        if not PRECISE:
+            low = tl.zeros_like(low)
+        high_ptrs = halves_ptr + positions.to(tl.int64)[:, None] * (2 * padded_width) + columns[None, :]
+        tl.store(high_ptrs, high, mask=(columns < padded_width)[None, :])
+        tl.store(high_ptrs + padded_width, low, mask=(columns < padded_width)[None, :])
+        # The norms of the rows as stored, so that the distances are those of real points.
+        stored = (high.to(tl.float32) + low.to(tl.float32)) * unit[:, None]
+        norms += tl.sum(stored * stored, axis=1)
+    tl.store(row_stats_ptr + 2 * positions, norms)
+    tl.store(row_stats_ptr + 2 * positions + 1, unit)
+    tl.store(spreads_ptr + tl.program_id(0), 2 * tl.sum(norms.to(tl.float64)) / tl.maximum(count - 1, 1.0))
+
+
+@triton.jit
+def add_up(values_ptr: tl.tensor, count: int) -> tl.tensor:
+    sums = tl.zeros([256], tl.float64)
+    for first in range(0, count, 256):
+        index = first + tl.arange(0, 256)
+        sums += tl.load(values_ptr + index, mask=index < count, other=0.0)
+    return tl.sum(sums)
+
+
+@triton.jit(do_not_specialize=["x_rows", "rows", "splits", "loss_count"])
+def finish_kernel(
+    halves_ptr: tl.tensor,
+    row_stats_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    counted_ptr: tl.tensor,
+    losses_ptr: tl.tensor,
+    pulls_ptr: tl.tensor,
+    loss_ptr: tl.tensor,
+    grad_x_ptr: tl.tensor,
+    grad_y_ptr: tl.tensor,
+    x_rows: int,
+    rows: int,
+    splits: int,
+    loss_count: int,
+    width: int,
+    padded_width: int,
+    pull_width: int,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Adds up what `pairs_kernel` left, in a fixed order, and puts the gradients in the inputs' row order."""
+    if tl.program_id(0) + tl.program_id(1) == 0:
+        tl.store(loss_ptr, add_up(losses_ptr, loss_count).to(tl.float32))
+    if pulls_ptr is not None:
+        positions = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+        columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        inside = (positions < rows)[:, None] & (columns < width)[None, :]
+        high_ptrs = halves_ptr + positions.to(tl.int64)[:, None] * (2 * padded_width) + columns[None, :]
+        high = tl.load(high_ptrs, mask=inside, other=0.0).to(tl.float32)
+        low = tl.load(high_ptrs + padded_width, mask=inside, other=0.0).to(tl.float32)
+        own_rows = (high + low) * tl.load(row_stats_ptr + 2 * positions + 1)[:, None]
+
+        gradient = tl.zeros([ROWS, COLUMNS], tl.float32)
+        for part in range(splits):
+            part_ptrs = pulls_ptr + (positions.to(tl.int64) * splits + part) * pull_width
+            pulled = tl.load(part_ptrs[:, None] + columns[None, :], mask=inside, other=0.0)
+            gradient += pulled - tl.load(part_ptrs + padded_width)[:, None] * own_rows
+
+        pooled, counted = _locate(order_ptr, counted_ptr, positions, rows)
+        gradient = tl.where(counted[:, None], 4 * gradient, 0.0)
+        in_x = (pooled < x_rows)[:, None]
+        offsets = tl.where(pooled < x_rows, pooled, pooled - x_rows)[:, None] * width + columns[None, :]
+        tl.store(grad_x_ptr + offsets, gradient, mask=inside & in_x)
+        tl.store(grad_y_ptr + offsets, gradient, mask=inside & ~in_x)
