@@ -1,4 +1,4 @@
-"""Runs every GPU test and benchmark, offline, and writes one results file: `python -m benchmarks.gpu_check`."""
+"""Runs every GPU test and benchmark offline and writes one results file. `make gpu-check` calls it."""
 
 import os
 import subprocess

@@ -1,10 +1,8 @@
-// Index ranges and aligned storage.
+// Index ranges and padding.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
-#include <memory>
-#include <new>
 
 namespace audoformer {
 
@@ -25,21 +23,6 @@ struct Range {
   bool empty() const { return end <= begin; }
   Range within(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
   Range widened_to(int64_t step) const { return {round_down(begin, step), round_up(end, step)}; }
-};
-
-// Left uninitialised, so that the thread which fills a page is the first to touch it.
-class Floats {
- public:
-  explicit Floats(int64_t count)
-      : storage_(new float[count + kLine - 1]),
-        data_(storage_.get() + -(reinterpret_cast<uintptr_t>(storage_.get()) / sizeof(float)) % kLine) {}
-
-  float* at(int64_t index) { return data_ + index; }
-  const float* at(int64_t index) const { return data_ + index; }
-
- private:
-  std::unique_ptr<float[]> storage_;
-  float* data_;
 };
 
 }  // namespace audoformer

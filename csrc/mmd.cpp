@@ -1,6 +1,8 @@
 // The loss and its gradient in one pass over tiles of pairs. No N x N matrix is stored.
 #include "mmd.h"
 
+#include <new>
+
 #include "parallel.h"
 #include "schedule.h"
 #include "tile.h"
@@ -40,8 +42,12 @@ class Pass {
         pulled_rows_(call.need_grad ? pooled_.padded_count * pooled_.features.stride : 0) {}
 
   void run() {
+    const int64_t tile_floats = Tile::floats_needed(pooled_.block_rows);
+    Floats tile_memory(threads_ * tile_floats);
     std::vector<Tile> tiles;
-    for (int worker = 0; worker < threads_; ++worker) tiles.emplace_back(pooled_.block_rows);
+    for (int worker = 0; worker < threads_; ++worker) {
+      tiles.emplace_back(pooled_.block_rows, tile_memory.at(worker * tile_floats));
+    }
     run_workers(threads_, [&](int worker) {
       while (const std::optional<Task> task = schedule_.next()) run_task(*task, tiles[worker]);
     });
@@ -85,6 +91,7 @@ class Pass {
 
   void write_gradients(Range block) const {
     for (int64_t position = block.begin; position < std::min(block.end, pooled_.count); ++position) {
+      prefetch_ahead(call_, call_.grad_x, call_.grad_y, position);
       float* gradient = row_at(call_, call_.grad_x, call_.grad_y, position);
       if (!is_counted(call_, position)) {
         std::fill_n(gradient, call_.width, 0.0f);

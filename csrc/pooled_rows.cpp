@@ -15,23 +15,46 @@ int64_t choose_block_rows(int64_t count) {
   return std::clamp(round_up(count / kBlocksWanted, kSmallestBlock), kSmallestBlock, kLargestBlock);
 }
 
-double squared_norm(const float* row, int64_t padded_length) {
-  double lanes[kLine] = {};
-  for (int64_t start = 0; start < padded_length; start += kLine) {
-    for (int64_t lane = 0; lane < kLine; ++lane) lanes[lane] += double{row[start + lane]} * row[start + lane];
+// Four floats: the vector that every target has.
+typedef float Quad __attribute__((vector_size(4 * sizeof(float)), may_alias));
+
+double squared_norm(const float* aligned_row, int64_t padded_length) {
+  const Quad* quads = reinterpret_cast<const Quad*>(aligned_row);
+  Quad sums[4] = {};
+  for (int64_t start = 0; start < padded_length / 4; start += 4) {
+    for (int index = 0; index < 4; ++index) sums[index] += quads[start + index] * quads[start + index];
   }
   double total = 0;
-  for (double lane : lanes) total += lane;
+  for (Quad sum : sums) total += (double{sum[0]} + sum[1]) + (double{sum[2]} + sum[3]);
   return total;
+}
+
+void transpose_quads(const float* source, int64_t source_stride, float* target, int64_t target_stride) {
+  const auto row = [&](int index) { return *reinterpret_cast<const Quad*>(source + index * source_stride); };
+  const auto out = [&](int index) -> Quad& { return *reinterpret_cast<Quad*>(target + index * target_stride); };
+  const Quad a = row(0), b = row(1), c = row(2), d = row(3);
+  const Quad ab_low{a[0], b[0], a[1], b[1]}, ab_high{a[2], b[2], a[3], b[3]};
+  const Quad cd_low{c[0], d[0], c[1], d[1]}, cd_high{c[2], d[2], c[3], d[3]};
+  out(0) = Quad{ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
+  out(1) = Quad{ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
+  out(2) = Quad{ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
+  out(3) = Quad{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
 }
 
 }  // namespace
 
 void Factor::fill_panel(int64_t first_row) {
-  const float* __restrict source = row(first_row);
-  float* __restrict panel = panels.at(first_row * length);
-  for (int64_t column = 0; column < length; ++column) {
-    for (int64_t lane = 0; lane < kLine; ++lane) panel[column * kLine + lane] = source[lane * stride + column];
+  const int64_t step = stride;
+  const float* source = row(first_row);
+  float* panel = panels.at(first_row * length);
+  const int64_t whole_quads = round_down(length, 4);
+  for (int64_t column = 0; column < whole_quads; column += 4) {
+    for (int64_t lane = 0; lane < kLine; lane += 4) {
+      transpose_quads(source + lane * step + column, step, panel + column * kLine + lane, kLine);
+    }
+  }
+  for (int64_t column = whole_quads; column < length; ++column) {
+    for (int64_t lane = 0; lane < kLine; ++lane) panel[column * kLine + lane] = source[lane * step + column];
   }
 }
 
@@ -74,24 +97,33 @@ PooledRows::PooledRows(const MmdCall& call, int threads)
 
 PooledRows::Mean PooledRows::mean_of_counted_rows(const MmdCall& call, int threads) const {
   const int64_t width = call.width;
-  std::vector<double> block_sums(blocks() * width);
+  Mean mean{std::vector<float>(width), std::vector<float>(width), 0};
+  // Differences from any one row keep their digits in fp32, however far the rows are from the origin.
+  const float* origin = nullptr;
+  for (int64_t position = 0; position < count; ++position) {
+    if (is_counted(call, position) && mean.rows++ == 0) origin = row_at(call, call.x, call.y, position);
+  }
+  if (!origin) return mean;
+
+  const int64_t stride = features.stride;
+  Floats block_sums(blocks() * stride);
   parallel_for(threads, blocks(), [&](int64_t index) {
-    double* sums = &block_sums[index * width];
+    float* __restrict sums = block_sums.at(index * stride);
+    std::fill_n(sums, width, 0.0f);
     for (int64_t position = block(index).begin; position < block(index).end; ++position) {
       if (!is_counted(call, position)) continue;
+      prefetch_ahead(call, call.x, call.y, position);
       const float* row = row_at(call, call.x, call.y, position);
-      for (int64_t column = 0; column < width; ++column) sums[column] += row[column];
+      for (int64_t column = 0; column < width; ++column) sums[column] += row[column] - origin[column];
     }
   });
 
-  Mean mean{std::vector<float>(width), std::vector<float>(width), 0};
-  for (int64_t position = 0; position < count; ++position) mean.rows += is_counted(call, position);
   for (int64_t column = 0; column < width; ++column) {
     double sum = 0;
-    for (int64_t index = 0; index < blocks(); ++index) sum += block_sums[index * width + column];
-    const double exact = sum / std::max<int64_t>(mean.rows, 1);
-    mean.high[column] = static_cast<float>(exact);
-    mean.low[column] = static_cast<float>(exact - mean.high[column]);
+    for (int64_t index = 0; index < blocks(); ++index) sum += *block_sums.at(index * stride + column);
+    const double value = origin[column] + sum / mean.rows;
+    mean.high[column] = static_cast<float>(value);
+    mean.low[column] = static_cast<float>(value - mean.high[column]);
   }
   return mean;
 }
@@ -102,6 +134,7 @@ PooledRows::BlockTotals PooledRows::fill_block(const MmdCall& call, const Mean& 
     float* __restrict centred = features.row(position);
     float* factors = coefficients.row(position);
     if (is_counted(call, position)) {
+      prefetch_ahead(call, call.x, call.y, position);
       const float* row = row_at(call, call.x, call.y, position);
       for (int64_t column = 0; column < call.width; ++column) {
         centred[column] = (row[column] - mean.high[column]) - mean.low[column];

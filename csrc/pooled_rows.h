@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "floats.h"
 #include "layout.h"
 #include "mmd.h"
 
@@ -63,6 +64,15 @@ template <typename Float>
 Float* row_at(const MmdCall& call, Float* x, Float* y, int64_t position) {
   const int64_t row = call.order ? call.order[position] : position;
   return row < call.x_rows ? x + row * call.width : y + (row - call.x_rows) * call.width;
+}
+
+// Sorted rows are scattered, so the processor cannot guess which comes next.
+__attribute__((always_inline)) inline void prefetch_ahead(const MmdCall& call, const float* x, const float* y,
+                                                          int64_t position) {
+  constexpr int64_t kRowsAhead = 3;
+  if (!call.order || position + kRowsAhead >= call.x_rows + call.y_rows) return;
+  const float* row = row_at(call, x, y, position + kRowsAhead);
+  for (int64_t column = 0; column < call.width; column += kLine) __builtin_prefetch(row + column);
 }
 
 }  // namespace audoformer

@@ -14,18 +14,20 @@ namespace audoformer {
 
 // One thread's working memory.
 struct Tile {
-  explicit Tile(int64_t block_rows)
+  static int64_t floats_needed(int64_t block_rows) { return 2 * block_rows * row_stride(block_rows); }
+
+  Tile(int64_t block_rows, float* memory)
       : stride(row_stride(block_rows)),
-        pulls(block_rows * stride),
-        pair_weights(block_rows * stride),
+        pulls(memory),
+        pair_weights(memory + block_rows * stride),
         row_pulls(block_rows),
         column_pulls(block_rows) {}
 
   Range rows{};
   Range columns{};
   int64_t stride;
-  Floats pulls;  // Holds the dot products until they are turned into pulls.
-  Floats pair_weights;
+  float* pulls;  // Holds the dot products until they are turned into pulls.
+  float* pair_weights;
   std::vector<double> row_pulls;  // Sums of `pulls`.
   std::vector<double> column_pulls;
 };

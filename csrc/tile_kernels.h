@@ -87,8 +87,8 @@ double apply_kernel(const PooledRows& pooled, const Kernel kernel, Tile& tile) {
   const float* column_norms = pooled.squared_norms.at(first);
   double loss = 0;
   for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
-    float* pulls = tile.pulls.at((row - tile.rows.begin) * tile.stride);
-    float* weights = tile.pair_weights.at((row - tile.rows.begin) * tile.stride);
+    float* pulls = tile.pulls + (row - tile.rows.begin) * tile.stride;
+    float* weights = tile.pair_weights + (row - tile.rows.begin) * tile.stride;
     const Range partners = pooled.partners({row, row + 1}).within(tile.columns);
     const Range paired = partners.empty() ? Range{0, 0} : Range{partners.begin - first, partners.end - first};
     const Range computed = paired.widened_to(kLanes);
@@ -122,15 +122,15 @@ inline void sum_columns(Tile& tile) {
   for (int64_t start = 0; start < tile.rows.size(); start += kLine) {
     for (int64_t column = 0; column < tile.columns.size(); column += kLanes) {
       Vector run{};
-      for (int64_t row = start; row < start + kLine; ++row) run += load(tile.pulls.at(row * tile.stride + column));
+      for (int64_t row = start; row < start + kLine; ++row) run += load(tile.pulls + row * tile.stride + column);
       for (int lane = 0; lane < kLanes; ++lane) sums[column + lane] += run[lane];
     }
   }
 }
 
 double evaluate(const PooledRows& pooled, const Mixture& mixture, bool need_grad, Tile& tile) {
-  dot_products(pooled, pooled.features, tile, tile.pulls.at(0));
-  dot_products(pooled, pooled.coefficients, tile, tile.pair_weights.at(0));
+  dot_products(pooled, pooled.features, tile, tile.pulls);
+  dot_products(pooled, pooled.coefficients, tile, tile.pair_weights);
   const double loss = mixture.rates_double ? apply_kernel(pooled, DoublingRates(mixture), tile)
                                            : apply_kernel(pooled, AnyRates(mixture), tile);
   if (tile.rows.begin == tile.columns.begin) return loss;
@@ -155,8 +155,7 @@ void add_pulled_rows(const PooledRows& pooled, const Tile& tile, Side side, floa
       const Range patch = targets.within({target, target + kPatchRows});
       const Range sources = pooled.partners(patch).within(others);
       if (sources.empty()) continue;
-      const float* pulls =
-          tile.pulls.at((target - own.begin) * own_step + (sources.begin - others.begin) * other_step);
+      const float* pulls = tile.pulls + (target - own.begin) * own_step + (sources.begin - others.begin) * other_step;
       multiply({pulls, own_step, other_step, pooled.features.row(sources.begin) + column, kLine, stride,
                 sums + target * stride + column, stride, sources.size(), true},
                patch.size(), columns);

@@ -6,7 +6,7 @@ from torch import Tensor
 from . import reference
 from .arguments import Numbers, check_labels, check_rows, kernel_vectors
 from .backends import check_backend
-from .op import fused_mmd
+from .op import fused_loss
 from .pair_weights import pair_weights
 
 
@@ -92,6 +92,4 @@ def _mmd(
         loss = reference.loss(x, y, pairs, bandwidths, weights)
         # Lifts a result that rounding took below zero and, like the fused op, leaves its gradient alone.
         return loss if unbiased else loss - loss.detach().clamp_max(0)
-
-    need_grad = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)
-    return fused_mmd(x, y, x_labels, y_labels, bandwidths, weights, unbiased, need_grad, backend)[0]
+    return fused_loss(x, y, x_labels, y_labels, bandwidths, weights, unbiased, backend)

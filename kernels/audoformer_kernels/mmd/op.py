@@ -75,4 +75,31 @@ _library.impl("mmd", _forward, "CompositeExplicitAutograd")
 torch.library.register_fake("audoformer::mmd", _fake, lib=_library)
 torch.library.register_autograd("audoformer::mmd", _backward, setup_context=_save_gradients, lib=_library)
 
-fused_mmd = torch.ops.audoformer.mmd.default
+_op = torch.ops.audoformer.mmd.default
+
+
+class _EagerAutograd(torch.autograd.Function):
+    """The registered formula without its general argument handling, which costs as much as a small batch."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+        output = _op(*arguments)
+        _save_gradients(ctx, arguments, output)
+        return output
+
+    backward = staticmethod(_backward)
+
+
+def fused_loss(
+    x: Tensor,
+    y: Tensor,
+    x_labels: Tensor | None,
+    y_labels: Tensor | None,
+    bandwidths: Tensor | None,
+    weights: Tensor | None,
+    unbiased: bool,
+    backend: str,
+) -> Tensor:
+    need_grad = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)
+    run = _EagerAutograd.apply if need_grad and not torch.compiler.is_compiling() else _op
+    return run(x, y, x_labels, y_labels, bandwidths, weights, unbiased, need_grad, backend)[0]
