@@ -1,4 +1,4 @@
-// Index ranges and padding.
+// Padding, alignment and index ranges.
 #pragma once
 
 #include <algorithm>
@@ -14,6 +14,9 @@ constexpr int64_t round_up(int64_t value, int64_t step) { return round_down(valu
 
 // An odd number of lines spreads a matrix's column over all the sets of a cache.
 constexpr int64_t row_stride(int64_t length) { return (round_up(length, kLine) / kLine | 1) * kLine; }
+
+// Four floats: the vector that every target has.
+typedef float Quad __attribute__((vector_size(4 * sizeof(float)), may_alias));
 
 struct Range {
   int64_t begin;

@@ -15,9 +15,6 @@ int64_t choose_block_rows(int64_t count) {
   return std::clamp(round_up(count / kBlocksWanted, kSmallestBlock), kSmallestBlock, kLargestBlock);
 }
 
-// Four floats: the vector that every target has.
-typedef float Quad __attribute__((vector_size(4 * sizeof(float)), may_alias));
-
 double squared_norm(const float* aligned_row, int64_t padded_length) {
   const Quad* quads = reinterpret_cast<const Quad*>(aligned_row);
   Quad sums[4] = {};
@@ -29,34 +26,7 @@ double squared_norm(const float* aligned_row, int64_t padded_length) {
   return total;
 }
 
-void transpose_quads(const float* source, int64_t source_stride, float* target, int64_t target_stride) {
-  const auto row = [&](int index) { return *reinterpret_cast<const Quad*>(source + index * source_stride); };
-  const auto out = [&](int index) -> Quad& { return *reinterpret_cast<Quad*>(target + index * target_stride); };
-  const Quad a = row(0), b = row(1), c = row(2), d = row(3);
-  const Quad ab_low{a[0], b[0], a[1], b[1]}, ab_high{a[2], b[2], a[3], b[3]};
-  const Quad cd_low{c[0], d[0], c[1], d[1]}, cd_high{c[2], d[2], c[3], d[3]};
-  out(0) = Quad{ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
-  out(1) = Quad{ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
-  out(2) = Quad{ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
-  out(3) = Quad{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
-}
-
 }  // namespace
-
-void Factor::fill_panel(int64_t first_row) {
-  const int64_t step = stride;
-  const float* source = row(first_row);
-  float* panel = panels.at(first_row * length);
-  const int64_t whole_quads = round_down(length, 4);
-  for (int64_t column = 0; column < whole_quads; column += 4) {
-    for (int64_t lane = 0; lane < kLine; lane += 4) {
-      transpose_quads(source + lane * step + column, step, panel + column * kLine + lane, kLine);
-    }
-  }
-  for (int64_t column = whole_quads; column < length; ++column) {
-    for (int64_t lane = 0; lane < kLine; ++lane) panel[column * kLine + lane] = source[lane * step + column];
-  }
-}
 
 // A float64 mean as the sum of two floats: centring stays in fp32, and identical rows become exactly zero.
 struct PooledRows::Mean {
@@ -155,11 +125,6 @@ PooledRows::BlockTotals PooledRows::fill_block(const MmdCall& call, const Mean& 
     totals.squared_norms += norm;
     for (int64_t column = 0; column < call.rank; ++column) {
       totals.diagonal_weight += double{factors[column]} * factors[column];
-    }
-
-    if (position % kLine == kLine - 1) {
-      features.fill_panel(position + 1 - kLine);
-      coefficients.fill_panel(position + 1 - kLine);
     }
   }
   return totals;

@@ -1,4 +1,4 @@
-// The rows of x and y: pooled, sorted by group, centred, padded, and laid out for the tile products.
+// The rows of x and y: pooled, sorted by group, centred and padded.
 #pragma once
 
 #include <vector>
@@ -9,19 +9,15 @@
 
 namespace audoformer {
 
-// A matrix stored twice: by rows, and in panels of kLine rows that are each transposed.
-struct Factor {
-  Factor(int64_t rows, int64_t columns)
-      : length(columns), stride(row_stride(columns)), by_rows(rows * stride), panels(rows * columns) {}
+struct Matrix {
+  Matrix(int64_t rows, int64_t columns) : length(columns), stride(row_stride(columns)), values(rows * stride) {}
 
-  float* row(int64_t index) { return by_rows.at(index * stride); }
-  const float* row(int64_t index) const { return by_rows.at(index * stride); }
-  void fill_panel(int64_t first_row);
+  float* row(int64_t index) { return values.at(index * stride); }
+  const float* row(int64_t index) const { return values.at(index * stride); }
 
   int64_t length;
   int64_t stride;
-  Floats by_rows;
-  Floats panels;
+  Floats values;
 };
 
 class PooledRows {
@@ -39,8 +35,8 @@ class PooledRows {
   const int64_t count;
   const int64_t padded_count;
   const int64_t block_rows;
-  Factor features;
-  Factor coefficients;
+  Matrix features;
+  Matrix coefficients;
   Floats squared_norms;
   double mean_squared_distance = 0;
   double diagonal_weight = 0;  // The trace of W.

@@ -10,19 +10,22 @@
 // Keeps a strip of panels in L1, and the rounding of a long dot product small.
 constexpr int64_t kDepthChunk = kStripColumns > kLine ? 128 : 256;
 
-// Writes the dot products of `factor`'s rows to `out`, for at least the tile's pairs that share a group.
-inline void dot_products(const PooledRows& pooled, const Factor& factor, const Tile& tile, float* out) {
-  for (int64_t start = 0; start < factor.length; start += kDepthChunk) {
-    const int64_t depth = std::min(factor.length - start, int64_t{kDepthChunk});
+// Writes the dot products of `matrix`'s rows to `out`, for at least the tile's pairs that share a group.
+inline void dot_products(const PooledRows& pooled, const Matrix& matrix, const Tile& tile, float* out) {
+  alignas(kLine * sizeof(float)) float panels[kStripColumns * kDepthChunk];
+  for (int64_t start = 0; start < matrix.length; start += kDepthChunk) {
+    const int64_t depth = std::min(matrix.length - start, int64_t{kDepthChunk});
     for (int64_t column = tile.columns.begin; column < tile.columns.end; column += kStripColumns) {
       const Range strip = tile.columns.within({column, column + kStripColumns});
       const Range partners = pooled.partners(strip).within(tile.rows);
       if (partners.empty()) continue;
       const Range rows = partners.widened_to(2);
-      const float* panel = factor.panels.at(column * factor.length + start * kLine);
+      for (int64_t line = 0; line < strip.size(); line += kLine) {
+        pack_panel(matrix.row(column + line) + start, matrix.stride, depth, panels + line * kDepthChunk);
+      }
       for (int64_t row = rows.begin; row < rows.end; row += kPatchRows) {
         float* patch = out + (row - tile.rows.begin) * tile.stride + (column - tile.columns.begin);
-        multiply({factor.row(row) + start, factor.stride, 1, panel, factor.length * kLine, kLine, patch,
+        multiply({matrix.row(row) + start, matrix.stride, 1, panels, kDepthChunk * kLine, kLine, patch,
                   tile.stride, depth, start > 0},
                  rows.end - row, strip.size());
       }

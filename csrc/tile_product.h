@@ -83,3 +83,29 @@ inline void multiply(const Product& product, int64_t rows, int64_t columns) {
     default: return multiply_rows<kPatchRows>(product, columns);
   }
 }
+
+inline void transpose_quads(const float* source, int64_t source_stride, float* target, int64_t target_stride) {
+  const Quad* in = reinterpret_cast<const Quad*>(source);
+  Quad* out = reinterpret_cast<Quad*>(target);
+  const int64_t in_step = source_stride / 4, out_step = target_stride / 4;
+  const Quad a = in[0], b = in[in_step], c = in[2 * in_step], d = in[3 * in_step];
+  const Quad ab_low{a[0], b[0], a[1], b[1]}, ab_high{a[2], b[2], a[3], b[3]};
+  const Quad cd_low{c[0], d[0], c[1], d[1]}, cd_high{c[2], d[2], c[3], d[3]};
+  out[0] = Quad{ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
+  out[out_step] = Quad{ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
+  out[2 * out_step] = Quad{ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
+  out[3 * out_step] = Quad{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+}
+
+// Transposes `depth` columns of kLine rows, which makes them the B of a product.
+inline void pack_panel(const float* rows, int64_t stride, int64_t depth, float* panel) {
+  const int64_t whole_quads = round_down(depth, 4);
+  for (int64_t k = 0; k < whole_quads; k += 4) {
+    for (int64_t row = 0; row < kLine; row += 4) {
+      transpose_quads(rows + row * stride + k, stride, panel + k * kLine + row, kLine);
+    }
+  }
+  for (int64_t k = whole_quads; k < depth; ++k) {
+    for (int64_t row = 0; row < kLine; ++row) panel[k * kLine + row] = rows[row * stride + k];
+  }
+}
