@@ -1,0 +1,33 @@
+"""Source-free domain adaptation for Vision Transformers."""
+
+from typing import TYPE_CHECKING, Any
+
+from audoformer.errors import InputError, TrainingError
+
+if TYPE_CHECKING:
+    from audoformer.api import adapt, demo, evaluate, load, predict, run, train_source
+
+__all__ = [
+    "InputError",
+    "TrainingError",
+    "adapt",
+    "demo",
+    "evaluate",
+    "load",
+    "predict",
+    "run",
+    "train_source",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # torch and timm take seconds to import, and `--help` needs neither.
+    if name in __all__:
+        from audoformer import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'audoformer' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,117 @@
+"""Each command parses, calls the API and prints."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import audoformer
+from audoformer.cli import tables
+from audoformer.cli.options import with_settings
+from audoformer.settings import DEMO, INHERITED
+
+app = typer.Typer(
+    help="Adapt a Vision Transformer to your own images, without their labels or its training data.",
+    epilog="Start with `audoformer-train demo`. Exit status: 0 done, 2 wrong input, 1 anything else.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _path(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False, readable=False)
+
+
+Labelled = Annotated[Path, _path("DATA", "Labelled images: a folder of class folders, a list or a CSV.")]
+Images = Annotated[Path, _path("DATA", "Images: a folder, a list or a CSV. Labels are not needed.")]
+Model = Annotated[Path, _path("RUN", "The --out folder of an earlier run.")]
+Out = Annotated[Path, _path("RUN", "The folder to write.")]
+Config = Annotated[Path | None, _path("FILE", "A YAML file of settings. Flags win over it.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a run that --out already holds.")]
+
+
+@app.command()
+@with_settings("source", "adapt", defaults=DEMO)
+def demo(
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write.")] = Path("runs/demo"),
+    config: Config = None,
+    overwrite: Overwrite = False,
+    **settings: Any,
+) -> None:
+    """Adapt from printed to handwritten digits. Needs no data set and no GPU."""
+    tables.print_run(audoformer.demo(out, config=config, overwrite=overwrite, **settings), out)
+
+
+@app.command()
+@with_settings("source", "adapt")
+def run(
+    source: Labelled,
+    target: Images,
+    out: Out,
+    config: Config = None,
+    overwrite: Overwrite = False,
+    **settings: Any,
+) -> None:
+    """Train on the source, then adapt to the target. Writes RUN/source and RUN/adapted."""
+    tables.print_run(audoformer.run(source, target, out, config=config, overwrite=overwrite, **settings), out)
+
+
+@app.command()
+@with_settings("source")
+def source(
+    data: Labelled, out: Out, config: Config = None, overwrite: Overwrite = False, **settings: Any
+) -> None:
+    """Train a source model on labelled images."""
+    tables.print_stage(
+        audoformer.train_source(data, out, config=config, overwrite=overwrite, **settings), out
+    )
+
+
+@app.command()
+@with_settings("adapt", defaults=dict.fromkeys(INHERITED, "the model's"))
+def adapt(
+    model: Model, data: Images, out: Out, config: Config = None, overwrite: Overwrite = False, **settings: Any
+) -> None:
+    """Adapt a model to your images. Their labels, if any, only score the result."""
+    tables.print_stage(
+        audoformer.adapt(model, data, out, config=config, overwrite=overwrite, **settings), out
+    )
+
+
+@app.command()
+@with_settings("predict")
+def evaluate(
+    model: Model,
+    data: Labelled,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    **settings: Any,
+) -> None:
+    """Measure a model's accuracy on labelled images."""
+    scores = audoformer.evaluate(model, data, **settings)
+    if as_json:
+        print(json.dumps(asdict(scores)))
+    else:
+        tables.print_scores(scores)
+
+
+@app.command()
+@with_settings("predict")
+def predict(
+    model: Model, data: Images, out: Annotated[Path, _path("FILE.csv", "The file to write.")], **settings: Any
+) -> None:
+    """Write a class and a confidence for every image."""
+    print(f"Wrote {len(audoformer.predict(model, data, out, **settings)):,} predictions to {out}")
+
+
+@app.command()
+def doctor(
+    device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = "auto",
+) -> None:
+    """Say which back ends will run on this machine, and why the others will not."""
+    from audoformer.training.doctor import diagnose
+
+    tables.print_diagnosis(diagnose(device))

@@ -1,0 +1,67 @@
+"""The closing tables."""
+
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+if TYPE_CHECKING:
+    from audoformer.analysis.metrics import Scores
+    from audoformer.api import RunSummary
+    from audoformer.training.doctor import Finding
+    from audoformer.training.run_folder import Summary
+
+
+def _print(*parts: Table | str) -> None:
+    console = Console(markup=False, emoji=False, highlight=False, quiet=os.environ.get("RANK", "0") != "0")
+    for part in parts:
+        console.print(part, soft_wrap=isinstance(part, str))
+
+
+def print_run(result: "RunSummary", out: Path) -> None:
+    print_stage(result.source, out / "source")
+    print_stage(result.adapted, out / "adapted")
+
+
+def print_stage(summary: "Summary", out: Path) -> None:
+    adapted = summary.stage == "adapt"
+    title = f"Target, {summary.images:,} images" if adapted else "Held-out source images"
+    table = Table(
+        title, *(Column(name, justify="right") for name in ("before", "after", "change")), box=box.SIMPLE
+    )
+    for name, before, after in (
+        ("accuracy", summary.accuracy_before, summary.accuracy_after),
+        ("mean class accuracy", summary.mean_class_accuracy_before, summary.mean_class_accuracy_after),
+    ):
+        if before is None or after is None:
+            table.add_row(name, "-", "-", "no labels")
+        else:
+            table.add_row(name, f"{before:.1f}%", f"{after:.1f}%", f"{after - before:+.1f}")
+    if adapted:
+        table.add_row("predictions changed", "", "", f"{summary.changed_predictions:,}")
+    ran = ", ".join(
+        f"{name} {value}".lower() for name, value in summary.backends.items() if value is not None
+    )
+    _print(
+        table,
+        f"Took {timedelta(seconds=round(summary.seconds))} on {summary.device} ({ran}).",
+        f"Model: {out}" + (f"\nPredictions: {out / 'predictions.csv'}" if adapted else ""),
+    )
+
+
+def print_scores(scores: "Scores") -> None:
+    table = Table(f"{scores.labelled_images:,} labelled images", Column(justify="right"), box=box.SIMPLE)
+    table.add_row("accuracy", f"{scores.accuracy:.1f}%")
+    table.add_row("mean class accuracy", f"{scores.mean_class_accuracy:.1f}%")
+    _print(table)
+
+
+def print_diagnosis(findings: "list[Finding]") -> None:
+    table = Table("part", "back end", "status", "why", box=box.SIMPLE)
+    for finding in findings:
+        table.add_row(*finding)
+    _print(table)

@@ -1,0 +1,24 @@
+"""What a listing is made of."""
+
+import re
+import unicodedata
+from pathlib import Path
+from typing import NamedTuple
+
+IMAGE_SUFFIX = r"\.(?:jpe?g|jfif|png|webp|bmp|tiff?|gif|avif|p[pgb]m)"
+_IMAGE_NAME = re.compile(IMAGE_SUFFIX + "$", re.IGNORECASE)
+
+
+class Entry(NamedTuple):
+    path: Path
+    label: str | int | None
+    """A class name, an index into the model's classes, or nothing."""
+
+
+def is_image_name(name: str) -> bool:
+    return _IMAGE_NAME.search(name) is not None
+
+
+def class_key(name: str) -> str:
+    """What two spellings of one class share: `Back Pack` and `back_pack` have the same key."""
+    return re.sub(r"(?<=.)[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold().strip())

@@ -1,0 +1,55 @@
+"""A listed, checked and labelled set of images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from audoformer.data.checking import readable_in_content_order
+from audoformer.data.classes import UNLABELLED, label_indices, source_classes
+from audoformer.data.listing import list_images
+from audoformer.errors import InputError, some_of
+from audoformer.reporting import Reporter
+
+Labels = Literal["optional", "required", "ignored"]
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    paths: list[Path]
+    """In the order of their content, which labels have no part in."""
+    labels: Tensor
+    """Indices into `classes`, and -1 where there is none."""
+    classes: list[str]
+    listed_order: list[int]
+    """The indices of `paths` in the order that the user's folder or list has them."""
+
+
+def open_images(
+    data: str | Path,
+    classes: Sequence[str] | None,
+    skip_bad: bool,
+    reporter: Reporter,
+    labels: Labels = "optional",
+) -> ImageSet:
+    """Open images for a model with these `classes` or, with None, a source set that defines its own."""
+    entries = list_images(data, classes or ())
+    classes = source_classes(entries, reporter) if classes is None else classes
+    indices = (
+        [UNLABELLED] * len(entries) if labels == "ignored" else label_indices(entries, classes, reporter)
+    )
+    order = readable_in_content_order([entry.path for entry in entries], skip_bad, reporter)
+    if labels == "required" and all(indices[at] == UNLABELLED for at in order):
+        raise InputError(
+            f"No image in {data} is labelled with one of the model's classes ({some_of(classes, 4)}). "
+            "Use `predict` for images without labels."
+        )
+    return ImageSet(
+        paths=[entries[at].path for at in order],
+        labels=torch.tensor(indices)[order],
+        classes=list(classes),
+        listed_order=sorted(range(len(order)), key=order.__getitem__),
+    )

@@ -1,0 +1,54 @@
+"""The interface that the loaders share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from audoformer.data.decoding import square_side
+from audoformer.data.sampling import Crops
+from audoformer.data.transfer import to_device
+from audoformer_kernels.augment import crop_flip_normalise
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    image_size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class Loader(ABC):
+    """Gives the model's input for batches of indices. Loaders differ only in how they decode."""
+
+    name: ClassVar[str]
+
+    def __init__(self, paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device) -> None:
+        self.paths = paths
+        self.preprocessing = preprocessing
+        self.device = device
+        self.side = square_side(preprocessing.image_size)
+        self.held_bytes = 0
+        self.crop_backend = "auto"
+
+    @abstractmethod
+    def squares(self, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each batch, [N, side, side, 3] bytes on the device, and which of the N rows are the batch."""
+
+    def load(self, batches: Sequence[Tensor], crops: Crops) -> Iterator[Tensor]:
+        """[B, 3, size, size] for each batch. `crops` has a row for every image of the set."""
+        for indices, (squares, rows) in zip(batches, self.squares(batches), strict=True):
+            yield crop_flip_normalise(
+                squares,
+                rows,
+                to_device(crops.corners[indices], self.device),
+                to_device(crops.flips[indices], self.device),
+                self.preprocessing.image_size,
+                self.preprocessing.mean,
+                self.preprocessing.std,
+                backend=self.crop_backend,
+            )

@@ -1,0 +1,67 @@
+"""Decode and squash with DALI: on the GPU if there is one, else the same pipeline on the CPU."""
+
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from nvidia.dali import Pipeline, fn, types
+from PIL import Image
+from torch import Tensor
+
+from audoformer.data.decoding import FORMATS, as_shown
+from audoformer.data.loaders.base import Loader
+
+
+class DaliLoader(Loader):
+    """Batches are handed to the pipeline whole, so DALI's own shuffling, sharding and padding never act."""
+
+    name = "dali"
+
+    def squares(self, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        if not batches:
+            return
+        files = ([_encoded(self.paths[at]) for at in indices.tolist()] for indices in batches)
+        pipeline = self._build(lambda: next(files), max(map(len, batches)))
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        for indices in batches:
+            (decoded,) = pipeline.run(stream)
+            yield torch.from_dlpack(decoded.as_tensor()), torch.arange(len(indices), device=self.device)
+
+    def _build(self, next_files: Callable[[], list[np.ndarray]], batch_size: int) -> Pipeline:
+        on_gpu = self.device.type == "cuda"
+        pipeline = Pipeline(
+            batch_size,
+            num_threads=min(8, os.cpu_count() or 1),
+            device_id=self.device.index if on_gpu else None,
+            exec_dynamic=True,  # outputs stay valid after the next run, so torch can take them uncopied
+        )
+        with pipeline:
+            images = fn.decoders.image(
+                fn.external_source(source=next_files, dtype=types.UINT8),
+                device="mixed" if on_gpu else "cpu",
+                output_type=types.RGB,
+                jpeg_fancy_upsampling=True,
+            )
+            size = (self.side, self.side)
+            pipeline.set_outputs(
+                fn.resize(images, size=size, interp_type=types.INTERP_LINEAR, antialias=True)
+            )
+        return pipeline
+
+
+def _encoded(path: Path) -> np.ndarray:
+    """Bytes that DALI decodes to Pillow's picture.
+
+    DALI cannot read GIF and has its own ideas of transparency, CMYK and 16 bits, so all but plain JPEG goes
+    through Pillow first.
+    """
+    content = path.read_bytes()
+    with Image.open(io.BytesIO(content), formats=FORMATS) as image:
+        if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L"):
+            buffer = io.BytesIO()
+            as_shown(image).save(buffer, "BMP")
+            content = buffer.getvalue()
+    return np.frombuffer(content, dtype=np.uint8)

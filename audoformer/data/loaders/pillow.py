@@ -1,0 +1,50 @@
+"""Decode with Pillow in a torch DataLoader."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from audoformer.data.decoding import read_square
+from audoformer.data.loaders.base import Loader, Preprocessing
+
+_MAX_WORKERS = 12
+
+
+class _Squares(Dataset[Tensor]):
+    def __init__(self, paths: Sequence[Path], side: int) -> None:
+        self.paths = paths
+        self.side = side
+
+    def __getitem__(self, indices: list[int]) -> Tensor:
+        return torch.from_numpy(np.stack([read_square(self.paths[at], self.side) for at in indices]))
+
+
+class TorchLoader(Loader):
+    name = "torch"
+
+    def __init__(self, paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device) -> None:
+        super().__init__(paths, preprocessing, device)
+        on_gpu = device.type == "cuda"
+        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        # On a CPU the model has every core already, and workers would only take turns with it.
+        workers = min(_MAX_WORKERS, cores) if on_gpu else 0
+        self._requested: list[list[int]] = []
+        self._loader = DataLoader(
+            _Squares(paths, self.side),
+            sampler=self._requested,
+            batch_size=None,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            pin_memory=on_gpu,
+            generator=torch.Generator(),  # or each pass would draw from the caller's random state
+        )
+
+    def squares(self, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        self._requested[:] = [indices.tolist() for indices in batches]
+        for squares in self._loader:
+            yield squares.to(self.device, non_blocking=True), torch.arange(len(squares), device=self.device)

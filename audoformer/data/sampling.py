@@ -1,0 +1,67 @@
+"""Which images make a batch, and how each is cropped.
+
+Every draw is a function of the seed and a counter, so all loaders and all processes see the same data.
+"""
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from audoformer.data.decoding import square_side
+
+
+class Stream(IntEnum):
+    ORDER = 0
+    CROPS = 1
+    HOLDOUT = 2
+    EASY_ROWS = 3
+
+
+def generator(seed: int, stream: Stream, counter: int = 0) -> np.random.Generator:
+    return np.random.default_rng([stream, counter, seed])
+
+
+class Crops(NamedTuple):
+    corners: Tensor
+    """[N, 2]: top and left."""
+    flips: Tensor
+
+
+def centre_crops(count: int, image_size: int) -> Crops:
+    margin = square_side(image_size) - image_size
+    return Crops(torch.full((count, 2), margin // 2), torch.zeros(count, dtype=torch.bool))
+
+
+def random_crops(count: int, image_size: int, flip: bool, seed: int, draw: int) -> Crops:
+    random = generator(seed, Stream.CROPS, draw)
+    corners = random.integers(0, square_side(image_size) - image_size, (count, 2), endpoint=True)
+    return Crops(torch.from_numpy(corners), torch.from_numpy((random.random(count) < 0.5) & flip))
+
+
+def even_batches(indices: Tensor, batch_size: int) -> list[Tensor]:
+    """Split into batches whose sizes differ by at most one, the larger first."""
+    return list(indices.tensor_split(math.ceil(len(indices) / batch_size)))
+
+
+def training_batches(indices: Tensor, batch_size: int, seed: int, epoch: int) -> list[Tensor]:
+    """Every index once, shuffled.
+
+    The batches are even because a remainder of a few images would give BatchNorm and the diversity term
+    meaningless statistics. None has fewer than two.
+    """
+    order = torch.from_numpy(generator(seed, Stream.ORDER, epoch).permutation(len(indices)))
+    return list(indices[order].tensor_split(min(math.ceil(len(indices) / batch_size), len(indices) // 2)))
+
+
+def split_by_class(labels: Tensor, share: float, seed: int) -> tuple[Tensor, Tensor]:
+    """Indices to train on and to hold out. Every class keeps an image for training."""
+    random = generator(seed, Stream.HOLDOUT)
+    held = torch.zeros(len(labels), dtype=torch.bool)
+    for members in labels.argsort(stable=True).split(labels.bincount().tolist()):
+        count = min(int(len(members) * share + 0.5), max(len(members) - 1, 0))
+        held[members[random.permutation(len(members))[:count]]] = True
+    return (~held).nonzero()[:, 0], held.nonzero()[:, 0]

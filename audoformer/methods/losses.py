@@ -1,0 +1,30 @@
+"""The losses that are not kernels."""
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from audoformer.model.network import Outputs
+
+
+def information_maximisation(logits: Tensor) -> Tensor:
+    """The mean entropy of the predictions, minus the entropy of their mean (Equation 10)."""
+    log_p = logits.log_softmax(dim=1)
+    log_mean = log_p.logsumexp(dim=0) - math.log(len(logits))
+    return (log_mean.exp() * log_mean).sum() - (log_p.exp() * log_p).sum(dim=1).mean()
+
+
+def both_cross_entropies(outputs: Outputs, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    """Of the classifier and of the ADM (Equation 6)."""
+    return F.cross_entropy(outputs.logits, labels, label_smoothing=smoothing) + F.cross_entropy(
+        outputs.aux_logits, labels, label_smoothing=smoothing
+    )
+
+
+def self_distillation(outputs: Outputs) -> Tensor:
+    """Pulls the ADM's feature and prediction towards the classifier's (Equation 4)."""
+    distance = (outputs.aux_features - outputs.features.detach()).norm(dim=1).mean()
+    teacher = outputs.logits.detach().log_softmax(dim=1)
+    student = outputs.aux_logits.log_softmax(dim=1)
+    return distance + F.kl_div(student, teacher, reduction="batchmean", log_target=True)

@@ -1,0 +1,56 @@
+"""A description of a timm ViT that is enough to build it again, offline."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import timm
+from timm.layers import LayerNorm
+from timm.models.vision_transformer import Block, VisionTransformer
+
+from audoformer.errors import InputError
+
+# timm's builders also take arguments that load files or modules, which a config file must not reach.
+_SHAPE_ARGUMENTS = {
+    "class_token",
+    "depth",
+    "embed_dim",
+    "fc_norm",
+    "global_pool",
+    "img_size",
+    "init_values",
+    "mlp_ratio",
+    "no_embed_class",
+    "norm_eps",
+    "num_heads",
+    "patch_size",
+    "pre_norm",
+    "qk_norm",
+    "qkv_bias",
+    "reg_tokens",
+}
+_VIT_MODULES = ["vision_transformer", "deit"]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    """A name in timm's registry."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Where the model departs from that entry."""
+
+    def __post_init__(self) -> None:
+        if not timm.models.is_model_in_modules(self.name, _VIT_MODULES):
+            raise InputError(f"'{self.name}' is not one of timm's plain ViT, DeiT or DINOv2 architectures.")
+        if unknown := sorted(self.arguments.keys() - _SHAPE_ARGUMENTS):
+            raise InputError(f"The architecture '{self.name}' has unsupported arguments: {unknown}.")
+
+    def build(self, pretrained: bool = False) -> VisionTransformer:
+        """The headless ViT; `pretrained` asks timm for the weights of `name`."""
+        arguments = dict(self.arguments)
+        if "norm_eps" in arguments:
+            arguments["norm_layer"] = partial(LayerNorm, eps=arguments.pop("norm_eps"))
+        vit = timm.create_model(self.name, pretrained=pretrained, num_classes=0, **arguments)
+        if not isinstance(vit, VisionTransformer) or any(type(block) is not Block for block in vit.blocks):
+            raise InputError(f"'{self.name}' lacks the plain ViT blocks whose attention AudoFormer captures.")
+        return vit

@@ -1,0 +1,63 @@
+"""Progress bars, notes and warnings. They go to standard error, so standard output stays parseable."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+Item = TypeVar("Item")
+
+
+class Reporter:
+    def __init__(self, quiet: bool = False) -> None:
+        self.warnings: list[str] = []
+        # File and class names are users' text: none of it may be read as markup.
+        self._console = Console(stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False)
+        self._bars = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("left"),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            speed_estimate_period=600,
+            disable=quiet or not (self._console.is_terminal or self._console.is_jupyter),
+        )
+
+    def say(self, message: str, style: str | None = None) -> None:
+        self._console.print(message, style=style, soft_wrap=True)
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+            self.say(f"Warning: {message}", style="yellow")
+
+    @contextmanager
+    def relaying_warnings(self) -> Iterator[None]:
+        """Make the kernels' warnings (a back end that was passed over) the run's own."""
+        with warnings.catch_warnings(record=True) as caught:
+            yield
+        for warning in caught:
+            self.warn(str(warning.message))
+
+    @contextmanager
+    def showing_bars(self) -> Iterator[None]:
+        if self._bars.disable:
+            yield
+        else:
+            with self._bars:
+                yield
+
+    def track(self, items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+        task = self._bars.add_task(description, total=len(items) if isinstance(items, Sized) else total)
+        try:
+            for item in items:
+                yield item
+                self._bars.advance(task)
+        finally:
+            self._bars.remove_task(task)

@@ -1,0 +1,97 @@
+"""What the model is fed: pixels, or the cached output of its frozen blocks."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from audoformer.data.loaders import Loader
+from audoformer.data.sampling import Crops, centre_crops, even_batches, random_crops
+from audoformer.data.transfer import to_device
+from audoformer.model.backbone import Backbone
+from audoformer.reporting import Reporter
+from audoformer.settings import Settings
+from audoformer.training.distributed import World
+from audoformer.training.hardware import autocast
+
+
+class PixelFeed:
+    """A new crop of every image each epoch."""
+
+    gives_state = False
+
+    def __init__(self, loader: Loader, settings: Settings) -> None:
+        self.loader = loader
+        self.settings = settings
+
+    def inputs(self, batches: Sequence[Tensor], epoch: int | None) -> Iterator[Tensor]:
+        """One tensor a batch: augmented for a training epoch, or centred if `epoch` is None."""
+        return self.loader.load(batches, self.view(0 if epoch is None else epoch + 1))
+
+    def view(self, number: int) -> Crops:
+        count, size = len(self.loader.paths), self.loader.preprocessing.image_size
+        if number == 0:
+            return centre_crops(count, size)
+        return random_crops(count, size, self.settings.flip, self.settings.seed, number)
+
+
+class StateFeed(PixelFeed):
+    """A few fixed views of every image, the centre crop among them, already through the frozen blocks.
+
+    Images beyond the budget get the same views, computed each time: the budget changes only the speed.
+    """
+
+    gives_state = True
+
+    def __init__(
+        self, loader: Loader, settings: Settings, views: int, backbone: Backbone, world: World, precision: str
+    ) -> None:
+        super().__init__(loader, settings)
+        self.backbone = backbone
+        self.world = world
+        self.precision = precision
+        self.views = [self.view(number) for number in range(views)]
+        self.cache = torch.empty((views, 0, *backbone.state_shape), device=world.device)
+
+    def fill(self, budget: int, reporter: Reporter) -> None:
+        world, shape, total = self.world, self.backbone.state_shape, len(self.loader.paths)
+        held = world.least(min(total, max(budget, 0) // (4 * math.prod(shape) * len(self.views))))
+        if held < total:
+            reporter.say(
+                f"Caching the views of {held:,} of {total:,} images; --cache-gib makes room for more."
+            )
+        if held == 0:
+            return
+        self.cache = self.cache.new_empty((len(self.views), held, *shape))
+        batches = even_batches(torch.arange(held), self.settings.batch_size)
+        own = [world.share(indices, math.ceil(len(indices) / world.size))[0] for indices in batches]
+        work = (
+            (cache, indices, images)
+            for cache, crops in zip(self.cache, self.views, strict=True)
+            for indices, images in zip(batches, self.loader.load(own, crops), strict=True)
+        )
+        for cache, indices, images in reporter.track(work, "Caching views", len(self.views) * len(batches)):
+            cache[int(indices[0]) : int(indices[-1]) + 1] = world.gather(self._state(images))[: len(indices)]
+
+    def inputs(self, batches: Sequence[Tensor], epoch: int | None) -> Iterator[Tensor]:
+        everyone = torch.arange(len(self.loader.paths))
+        view_of = torch.zeros_like(everyone) if epoch is None else (everyone + epoch) % len(self.views)
+        crops = Crops(*(torch.stack(tables)[view_of, everyone] for tables in zip(*self.views, strict=True)))
+        held, device = self.cache.shape[1], self.world.device
+        missing = [indices[indices >= held] for indices in batches]
+        streamed = self.loader.load([indices for indices in missing if len(indices)], crops)
+        for indices, misses in zip(batches, missing, strict=True):
+            if len(misses) == len(indices):
+                yield self._state(next(streamed))
+                continue
+            slots = view_of[indices] * held + indices.clamp(max=held - 1)
+            state = self.cache.flatten(0, 1).index_select(0, to_device(slots, device))
+            if len(misses):
+                rows = to_device((indices >= held).nonzero()[:, 0], device)
+                state.index_copy_(0, rows, self._state(next(streamed)))
+            yield state
+
+    def _state(self, images: Tensor) -> Tensor:
+        with torch.no_grad(), autocast(self.world.device, self.precision):
+            return self.backbone.frozen_state(images).float()

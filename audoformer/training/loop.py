@@ -1,0 +1,131 @@
+"""The one training loop, for the source stage and for every adaptation method."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from audoformer.data.sampling import training_batches
+from audoformer.errors import TrainingError
+from audoformer.methods.base import Method
+from audoformer.model.network import Outputs
+from audoformer.reporting import Reporter
+from audoformer.training.optimiser import Optimiser
+from audoformer.training.runner import Batch, Runner
+
+# Reading a loss makes the host wait for the device, so it is done only this often and at an epoch's end.
+_STEPS_BETWEEN_LOGS = 50
+
+Log = Callable[[dict[str, Any]], None]
+
+
+class Loop:
+    def __init__(self, method: Method, runner: Runner, reporter: Reporter, log: Log) -> None:
+        self.method = method
+        self.runner = runner
+        self.reporter = reporter
+        self.log = log
+        self.steps_per_epoch = len(self._batches(0))
+        self.total_steps = method.epochs * self.steps_per_epoch
+        self.optimiser = Optimiser(
+            method.model, method.settings, self.total_steps, method.device, runner.precision
+        )
+
+    def run(self) -> tuple[Tensor, Tensor]:
+        """Train, and return the watched images' logits from before and from after."""
+        first = self._observe()
+        before = first.logits
+        self._refresh(0, lambda: first)
+        for _ in self.reporter.track(self._steps(), "Training", self.total_steps):
+            pass
+        return before, self.method.finish(self._observe).logits
+
+    def _steps(self) -> Iterator[None]:
+        started = time.perf_counter()
+        for epoch in range(self.method.epochs):
+            if epoch > 0:
+                self._refresh(epoch, self._observe)
+            window = _Window()
+            for number, batch in enumerate(
+                window.timing(self.runner.batches(self._batches(epoch), epoch)), 1
+            ):
+                window.add(self.step(batch), len(batch.indices))
+                if number % _STEPS_BETWEEN_LOGS == 0 or number == self.steps_per_epoch:
+                    figures = self._log_window(epoch, window)
+                yield
+            left = (time.perf_counter() - started) / (epoch + 1) * (self.method.epochs - epoch - 1)
+            self.reporter.say(
+                f"  epoch {epoch + 1}/{self.method.epochs}: loss {figures['loss']:.3f}, "
+                f"{figures['images_per_second']:,.0f} images/s, {figures['data_wait']:.0%} waiting for data, "
+                f"{timedelta(seconds=round(left))} left"
+            )
+
+    def step(self, batch: Batch) -> dict[str, Tensor]:
+        losses = self.method.losses(self.runner.forward(batch), batch.indices)
+        self.optimiser.step(losses["loss"])
+        return losses
+
+    def _batches(self, epoch: int) -> list[Tensor]:
+        settings = self.method.settings
+        return training_batches(self.method.trained, settings.batch_size, settings.seed, epoch)
+
+    def _observe(self) -> Outputs:
+        outputs = self.runner.observe(self.method.watched, self.reporter)
+        if not all(part.isfinite().all() for part in outputs):
+            raise self._diverged("model's output")
+        return outputs
+
+    def _refresh(self, epoch: int, observe: Callable[[], Outputs]) -> None:
+        if figures := self.method.refresh(epoch, observe):
+            self.log({"event": "refresh", "epoch": epoch, "step": self.optimiser.steps, **figures})
+
+    def _log_window(self, epoch: int, window: "_Window") -> dict[str, float]:
+        figures = window.close()
+        if not math.isfinite(figures["loss"]):
+            raise self._diverged("loss")
+        position = {"event": "step", "epoch": epoch, "step": self.optimiser.steps}
+        self.log({**position, "lr": self.optimiser.rate, **figures})
+        return figures
+
+    def _diverged(self, what: str) -> TrainingError:
+        return TrainingError(
+            f"The {what} is not finite at step {self.optimiser.steps}, so no model was saved. "
+            "Try a lower --lr, or --precision fp32."
+        )
+
+
+class _Window:
+    """Mean losses and speed over the steps since the last log line."""
+
+    def __init__(self) -> None:
+        self._open()
+
+    def _open(self) -> None:
+        self._names: list[str] = []
+        self._losses: list[Tensor] = []
+        self._images = 0
+        self._waited = 0.0
+        self._opened = time.perf_counter()
+
+    def timing(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        asked = time.perf_counter()
+        for batch in batches:
+            self._waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def add(self, losses: dict[str, Tensor], images: int) -> None:
+        self._names = list(losses)
+        self._losses.append(torch.stack([loss.detach() for loss in losses.values()]))
+        self._images += images
+
+    def close(self) -> dict[str, float]:
+        figures = dict(zip(self._names, torch.stack(self._losses).mean(dim=0).tolist(), strict=True))
+        seconds = time.perf_counter() - self._opened
+        figures |= {"images_per_second": self._images / seconds, "data_wait": self._waited / seconds}
+        self._open()
+        return figures

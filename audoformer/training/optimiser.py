@@ -1,0 +1,47 @@
+"""Nesterov SGD with the schedule that is usual in domain adaptation."""
+
+import torch
+from torch import Tensor
+
+from audoformer.model.network import AudoFormer
+from audoformer.settings import Settings
+
+
+class Optimiser:
+    def __init__(
+        self, model: AudoFormer, settings: Settings, total_steps: int, device: torch.device, precision: str
+    ) -> None:
+        pretrained = set(model.backbone.parameters())
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        self._rates = (settings.lr, settings.lr * settings.backbone_lr_scale)
+        self._total_steps = total_steps
+        self._sgd = torch.optim.SGD(
+            [
+                {"params": [weight for weight in trained if weight not in pretrained]},
+                {"params": [weight for weight in trained if weight in pretrained]},
+            ],
+            momentum=settings.momentum,
+            weight_decay=settings.weight_decay,
+            nesterov=True,
+            fused=None if settings.reference else True,
+        )
+        # Fused SGD leaves these unset if fp16 overflows on the first step. Zeros give the same update.
+        for weight in trained:
+            self._sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
+        self.steps = 0
+
+    @property
+    def rate(self) -> float:
+        """Of the new layers, in the latest step."""
+        return float(self._sgd.param_groups[0]["lr"])
+
+    def step(self, loss: Tensor) -> None:
+        decay = (1 + 10 * self.steps / self._total_steps) ** -0.75
+        for group, rate in zip(self._sgd.param_groups, self._rates, strict=True):
+            group["lr"] = rate * decay
+        self._scaler.scale(loss).backward()
+        self._scaler.step(self._sgd)
+        self._scaler.update()
+        self._sgd.zero_grad()
+        self.steps += 1

@@ -1,0 +1,113 @@
+"""Put a model, its images and the hardware together, for training or for classifying."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from audoformer.data.loaders import Loader, open_loader, require_loader
+from audoformer.errors import InputError, TrainingError
+from audoformer.methods.base import Method
+from audoformer.model.network import AudoFormer
+from audoformer.reporting import Reporter
+from audoformer.settings import Settings
+from audoformer.training import hardware
+from audoformer.training.distributed import World
+from audoformer.training.feeds import PixelFeed, StateFeed
+from audoformer.training.loop import Log, Loop
+from audoformer.training.runner import Runner
+from audoformer_kernels import augment, ema_norm, knn
+
+
+def check_machine(settings: Settings) -> torch.device:
+    """The device, once everything that was asked for by name is known to run on it."""
+    device = hardware.choose_device(settings.device)
+    hardware.choose_precision(settings.precision, device)
+    require_loader(settings.loader)
+    if settings.knn != "auto":
+        try:
+            knn.resolve_backend(device, settings.knn)
+        except (ImportError, ValueError) as error:
+            raise InputError(f"--knn {settings.knn}: {error}") from error
+    return device
+
+
+@contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise TrainingError(
+            "Out of memory. These lower the need: --grad-checkpoint, a smaller --batch-size, "
+            "--train-blocks 2, a smaller --image-size, --cache-gib 0."
+        ) from error
+
+
+def prepare_training(
+    method: Method, paths: Sequence[Path], world: World, reporter: Reporter, log: Log
+) -> tuple[Loop, dict[str, Any]]:
+    """The loop, ready to run, and the back ends that it will run on."""
+    model, settings, device = method.model, method.settings, world.device
+    precision = hardware.choose_precision(settings.precision, device)
+    _place(model, settings, device, reporter)
+    model.train().requires_grad_(True)
+    model.backbone.train_last(settings.train_blocks)
+    for module in method.frozen():
+        module.eval().requires_grad_(False)
+
+    budget = hardware.cache_budget(settings, device)
+    views = min(settings.cached_views, method.epochs) if model.backbone.frozen_blocks else 0
+    # A cached view saves far more time per byte than a decoded image, so views get most of the budget.
+    loader = _open_loader(model, paths, settings, device, budget // 4 if views else budget, reporter)
+    feed = PixelFeed(loader, settings)
+    if views:
+        feed = StateFeed(loader, settings, views, model.backbone, world, precision)
+        feed.fill(budget - loader.held_bytes, reporter)
+
+    compiled = hardware.should_compile(settings, device, _training_flops(method) / world.size)
+    loop = Loop(method, Runner(model, feed, world, precision, compiled), reporter, log)
+    backends = {"mmd": None, "knn": None, **method.backends}
+    return loop, backends | {"loader": loader.name, "compile": compiled, "precision": precision}
+
+
+def classify(model: AudoFormer, paths: Sequence[Path], settings: Settings, reporter: Reporter) -> Tensor:
+    """The logits of every image, from one streaming pass in this process."""
+    device = hardware.choose_device(settings.device)
+    _place(model, settings, device, reporter)
+    feed = PixelFeed(_open_loader(model, paths, settings, device, 0, reporter), settings)
+    runner = Runner(model, feed, World(device), hardware.choose_precision(settings.precision, device))
+    return runner.observe(torch.arange(len(paths)), reporter).logits
+
+
+def _place(model: AudoFormer, settings: Settings, device: torch.device, reporter: Reporter) -> None:
+    model.to(device)
+    model.backbone.reference = settings.reference
+    model.backbone.grad_checkpoint = settings.grad_checkpoint
+    if not settings.reference:
+        with reporter.relaying_warnings():
+            ema_norm.resolve_backend(device)
+            augment.resolve_backend(device)
+
+
+def _open_loader(
+    model: AudoFormer,
+    paths: Sequence[Path],
+    settings: Settings,
+    device: torch.device,
+    budget: int,
+    reporter: Reporter,
+) -> Loader:
+    loader = open_loader(settings.loader, paths, model.preprocessing, device, budget, reporter)
+    loader.crop_backend = "reference" if settings.reference else "auto"
+    return loader
+
+
+def _training_flops(method: Method) -> float:
+    backbone = method.model.backbone
+    weights = sum(weight.numel() for weight in backbone.parameters() if weight.requires_grad)
+    return 6.0 * weights * backbone.tokens * len(method.trained) * method.epochs

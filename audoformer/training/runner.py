@@ -1,0 +1,109 @@
+"""Runs the model over batches: in mixed precision, compiled, and shared among processes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from audoformer.data.sampling import even_batches
+from audoformer.data.transfer import to_device
+from audoformer.model.adm import FEATURE_WIDTH, Shard
+from audoformer.model.network import AudoFormer, Outputs
+from audoformer.reporting import Reporter
+from audoformer.training.distributed import World
+from audoformer.training.feeds import PixelFeed
+from audoformer.training.hardware import autocast
+
+
+class Batch(NamedTuple):
+    indices: Tensor
+    """Of the whole batch, on the device."""
+    inputs: Tensor
+    """This process's rows."""
+    real: Tensor | None
+    """Which of those are not padding; None where batches are never padded."""
+
+
+class _Forward(nn.Module):
+    """Each process encodes its own rows. All then run the light head on the whole batch, so that the neck's
+    BatchNorm, the diversity term, the MMD and the banks see what a single process would."""
+
+    def __init__(
+        self, model: AudoFormer, world: World, precision: str, from_state: bool, compiled: bool
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.world = world
+        self.precision = precision
+        self.from_state = from_state
+        self.graphed = compiled and world.device.type == "cuda"
+        mode = "reduce-overhead" if self.graphed else None
+        self.encode = (
+            torch.compile(model.encode, fullgraph=True, dynamic=False, mode=mode)
+            if compiled
+            else model.encode
+        )
+
+    def forward(self, inputs: Tensor, real: Tensor | None, count: int) -> Outputs:
+        if self.graphed:
+            torch.compiler.cudagraph_mark_step_begin()
+        shard = None if real is None else Shard(real, self.world.total)
+        with autocast(self.world.device, self.precision):
+            encoded = self.encode(inputs, self.from_state, shard)
+        return self.model.head(self.world.gather(encoded)[:count])
+
+
+class Runner:
+    def __init__(
+        self, model: AudoFormer, feed: PixelFeed, world: World, precision: str, compiled: bool = False
+    ) -> None:
+        self.model = model
+        self.feed = feed
+        self.world = world
+        self.precision = precision
+        # A fixed number of rows spares a recompile for a short batch, and lets processes gather evenly.
+        self._pads = compiled or world.size > 1
+        self._plain = _Forward(model, world, precision, feed.gives_state, compiled)
+        self._synchronised: nn.Module = self._plain
+        if world.size > 1:
+            # The buffers already agree: every BatchNorm sees the whole batch.
+            self._synchronised = DistributedDataParallel(
+                self._plain, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
+
+    def batches(self, batches: Sequence[Tensor], epoch: int | None) -> Iterator[Batch]:
+        device = self.world.device
+        rows = math.ceil(max(map(len, batches)) / self.world.size)
+        shares = [self.world.share(indices, rows) if self._pads else (indices, None) for indices in batches]
+        inputs = self.feed.inputs([own for own, _ in shares], epoch)
+        for indices, (_, real), own_inputs in zip(batches, shares, inputs, strict=True):
+            yield Batch(
+                to_device(indices, device), own_inputs, None if real is None else to_device(real, device)
+            )
+
+    def forward(self, batch: Batch) -> Outputs:
+        outputs: Outputs = self._synchronised(batch.inputs, batch.real, len(batch.indices))
+        return outputs
+
+    @torch.no_grad()
+    def observe(self, indices: Tensor, reporter: Reporter) -> Outputs:
+        """The outputs for these images in eval mode. Every module is left in the mode it was in."""
+        classes = len(self.model.classes)
+        widths = (FEATURE_WIDTH, classes, FEATURE_WIDTH, classes)
+        result = Outputs(*(torch.empty((len(indices), width), device=self.world.device) for width in widths))
+        if not len(indices):
+            return result
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        batches, start = even_batches(indices, self.feed.settings.batch_size), 0
+        for batch in reporter.track(self.batches(batches, None), "Classifying", len(batches)):
+            count = len(batch.indices)
+            for whole, part in zip(result, self._plain(batch.inputs, None, count), strict=True):
+                whole[start : start + count] = part
+            start += count
+        for module, training in modes.items():
+            module.training = training
+        return result
