@@ -1,6 +1,7 @@
 """Chooses and runs a kNN back end."""
 
 import importlib.util
+import sys
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ _BACKENDS = ("reference", "torch", "faiss")
 def resolve_backend(device: torch.device, backend: str = "auto") -> str:
     """Names the back end that `knn_vote` runs on `device`, or raises if the one asked for cannot run."""
     if backend == "auto":
-        if device.type == "cuda" and importlib.util.find_spec("faiss") is not None:
+        if _faiss_is_preferred(device) and importlib.util.find_spec("faiss") is not None:
             return first_working("knn_vote", device, ("faiss", "torch"), _trial)
         return "torch"
     if backend not in _BACKENDS:
@@ -45,6 +46,13 @@ def run(
         return reference.knn_vote(queries, bank, labels, num_classes, k, temperature)
     search = faiss_backend.search if backend == "faiss" else torch_backend.search
     return tiling.knn_vote(queries, bank, labels, num_classes, k, temperature, search)
+
+
+def _faiss_is_preferred(device: torch.device) -> bool:
+    if device.type == "cpu":
+        # FAISS measured a little faster with AVX2, and half as fast with AVX-512.
+        return sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return device.type == "cuda"
 
 
 def _trial(backend: str, device: torch.device, generator: torch.Generator) -> list[Tensor]:

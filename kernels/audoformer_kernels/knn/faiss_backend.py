@@ -14,7 +14,7 @@ _GPU_MAX_K = 2048
 # FAISS keeps any of several equal rows. A few more than k let the vote give such a tie to the lower class.
 _SPARE_NEIGHBOURS = 11
 # FAISS would otherwise set aside up to 1.5 GiB of the card for good.
-_GPU_SCRATCH_BYTES = 512 << 20
+_GPU_SCRATCH_BYTES = 256 << 20
 
 _gpu_lock = threading.Lock()
 
@@ -29,9 +29,11 @@ def require(device: torch.device) -> None:
         ) from error
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"FAISS cannot search on {device}; use the torch back end")
-    # Without this check FAISS aborts the process.
+    # Without these checks FAISS aborts the process.
     if device.type == "cuda" and faiss.get_num_gpus() <= (device.index or 0):
         raise ValueError(f"this FAISS cannot see {device}; install faiss-gpu or use the torch back end")
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0):
+        raise ValueError(f"faiss-gpu has no code for a card as old as {device}; use the torch back end")
 
 
 def obstacle_to_call(device: torch.device, k: int) -> str | None:

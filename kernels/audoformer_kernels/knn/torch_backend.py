@@ -5,7 +5,7 @@ from torch import Tensor
 
 from audoformer_kernels.knn import ranking
 
-_GROUP = 64
+_GROUP = 32
 # A CPU wants the products to stay in its cache; a GPU wants few launches.
 _CPU_PRODUCTS = 1 << 22
 _GPU_PRODUCTS = 1 << 26
@@ -13,16 +13,28 @@ _GPU_PRODUCTS = 1 << 26
 
 def search(queries: Tensor, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Each query's `k` largest inner products and their rows; of equal rows, the earlier."""
-    columns = -(-len(rows) // _GROUP) * _GROUP
-    step = max(1, (_CPU_PRODUCTS if queries.is_cpu else _GPU_PRODUCTS) // columns)
-    buffer = queries.new_empty(min(step, len(queries)), columns)
-    buffer[:, len(rows) :].fill_(-torch.inf)
+    count = len(rows)
+    if count % _GROUP:
+        rows = torch.nn.functional.pad(rows, (0, 0, 0, -count % _GROUP))
     keys = []
-    for tile in queries.split(step):
-        products = buffer[: len(tile)]
-        torch.mm(tile, rows.T, out=products[:, : len(rows)])
+    for tile in queries.split((_CPU_PRODUCTS if queries.is_cpu else _GPU_PRODUCTS) // len(rows)):
+        products = _inner_products(tile, rows)
+        products[:, count:].fill_(-torch.inf)
         keys.append(_best_keys(products.view(len(tile), -1, _GROUP), k))
     return ranking.unpack(torch.cat(keys))
+
+
+def _inner_products(queries: Tensor, rows: Tensor) -> Tensor:
+    with torch.autocast(queries.device.type, enabled=False):
+        if queries.is_cpu and _has_onednn():
+            # `@` goes to MKL, which is slower on AMD processors. This is the op that Inductor calls.
+            return torch.ops.mkldnn._linear_pointwise(queries, rows, None, "none", [], "")
+        return queries @ rows.T
+
+
+def _has_onednn() -> bool:
+    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return on_x86 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
 def _best_keys(groups: Tensor, k: int) -> Tensor:

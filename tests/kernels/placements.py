@@ -1,0 +1,19 @@
+"""Where each back end can run in this process, as pytest parameters."""
+
+import pytest
+import torch
+
+# With a card, Triton compiles for it. Without one it interprets, on CPU tensors.
+TRITON_DEVICE = (
+    pytest.param("cuda", marks=pytest.mark.gpu) if torch.cuda.is_available() else pytest.param("cpu")
+)
+
+
+def placements(*backends):
+    """(backend, device) parameters."""
+    pairs = []
+    for backend in backends:
+        if backend != "triton" or not torch.cuda.is_available():
+            pairs.append(pytest.param(backend, "cpu"))
+        pairs.append(pytest.param(backend, "cuda", marks=pytest.mark.gpu))
+    return pairs
