@@ -54,8 +54,10 @@ def _is_capturing(device: torch.device) -> bool:
 
 def _find_problem(trial: Trial, backend: str, device: torch.device) -> str | None:
     def matches_reference() -> bool:
-        actual = trial(backend, device, torch.Generator().manual_seed(0))
-        expected = trial("reference", device, torch.Generator().manual_seed(0))
+        # The caller may be autograd's own thread for this device, which is waiting for us.
+        with torch.autograd.set_multithreading_enabled(False):
+            actual = trial(backend, device, torch.Generator().manual_seed(0))
+            expected = trial("reference", device, torch.Generator().manual_seed(0))
         return all(_close(*pair) for pair in zip(actual, expected, strict=True))
 
     # Autocast, no_grad, fake tensors and the dispatcher's state inside an op are all thread-local,

@@ -18,10 +18,11 @@ def crop_flip_normalise(
 ) -> Tensor:
     outside = crops_outside(images, indices, corners, size)
     indices, corners = indices * ~outside, corners * ~outside[:, None]
-    windows = images.unfold(1, size, 1).unfold(2, size, 1)  # A view: [image, top, left, 3, size, size].
-    crops = windows[indices, corners[:, 0], corners[:, 1]].contiguous()
-    crops = torch.where(flips[:, None, None, None], crops.flip(-1), crops)
-    batch = crops.to(torch.promote_types(dtype, torch.float32))
+    steps = torch.arange(size, device=images.device)
+    strips = images[indices[:, None], corners[:, :1] + steps]
+    columns = corners[:, 1:] + torch.where(flips[:, None], size - 1 - steps, steps)
+    crops = strips.permute(0, 3, 1, 2).gather(3, columns[:, None, None].expand(-1, 3, size, -1))
+    batch = crops.to(torch.promote_types(dtype, torch.float32), memory_format=torch.contiguous_format)
     poison = torch.where(outside, torch.nan, 0.0).to(batch.dtype)[:, None, None]
     # Python numbers, because copying a tensor of them to a GPU would stall the host.
     for channel in range(3):

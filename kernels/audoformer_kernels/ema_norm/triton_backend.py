@@ -63,9 +63,11 @@ def backward(
 
 @triton.jit
 def _standardise(row: tl.tensor, inside: tl.tensor, width: int, eps: float) -> tuple[tl.tensor, tl.tensor]:
-    centred = tl.where(inside, row - tl.sum(row) / width, 0.0)
-    inverse_deviation = tl.div_rn(1.0, tl.sqrt_rn(tl.sum(centred * centred) / width + eps))
-    return centred * inverse_deviation, inverse_deviation
+    # Triton's `/` and `sqrt` are approximate; these kernels have time to spare for the exact ones.
+    count = tl.cast(width, tl.float32)
+    centred = tl.where(inside, row - tl.div_rn(tl.sum(row), count), 0.0)
+    deviation = tl.sqrt_rn(tl.div_rn(tl.sum(centred * centred), count) + eps)
+    return tl.div_rn(centred, deviation), deviation
 
 
 @triton.jit
@@ -137,12 +139,12 @@ def backward_kernel(
         if grad_average_ptr is not None:
             grad_average = _load(grad_average_ptr + offsets, inside)
 
-        standard, inverse_deviation = _standardise(total, inside, width, eps)
+        standard, deviation = _standardise(total, inside, width, eps)
         grad_weight += grad_normed * standard
         grad_bias += grad_normed
         grad_standard = grad_normed * weight
         removed = (tl.sum(grad_standard) + standard * tl.sum(grad_standard * standard)) / width
-        grad_x += (grad_standard - removed) * inverse_deviation
+        grad_x += tl.div_rn(grad_standard - removed, deviation)
 
         tl.store(grad_x_ptr + offsets, grad_x, mask=inside)
         tl.store(grad_branch_ptr + offsets, grad_x + branch_share * grad_average, mask=inside)
