@@ -11,7 +11,6 @@ from .triton_tiles import choose_splits, choose_tile
 _ROWS, _COLUMNS = 16, 128  # The block of the kernels that pass over the rows.
 _SEPARATE_SUMS_FROM_VALUES = 1 << 16
 _SUMMING_PROGRAMS = 128
-_PULL_PADDING = 32  # Holds rowsum(P), and keeps each row of `pulls` on a 128-byte line.
 
 
 def loss_and_gradients(
@@ -26,17 +25,17 @@ def loss_and_gradients(
     x, y = x.contiguous(), y.contiguous()
     x_rows, width = x.shape
     rows = x_rows + y.shape[0]
-    tile = choose_tile(rows, pairs, default_bandwidths=bandwidths is None)
+    tile = choose_tile(rows, pairs, default_bandwidths=bandwidths is None, device=x.device)
     padded_rows = _round_up(rows, max(tile.own, tile.partners))
     padded_width = _round_up(width, tile.columns)
-    pull_width = padded_width + _PULL_PADDING
     blocks, splits = padded_rows // tile.own, choose_splits(tile, padded_rows, padded_width, x.device)
     precise = torch.backends.cuda.matmul.fp32_precision != "tf32"
 
     with torch.cuda.device_of(x):
         halves, row_stats, spreads = _centre(x, y, pairs, padded_rows, padded_width, precise)
         losses = spreads.new_empty(blocks * splits)
-        pulls = row_stats.new_empty(padded_rows, splits, pull_width) if need_grad else None
+        pulls = row_stats.new_empty(padded_rows, splits, padded_width) if need_grad else None
+        pull_sums = spreads.new_empty(padded_rows, splits) if need_grad else None
         pairs_kernel[(blocks, splits)](
             halves,
             row_stats,
@@ -48,12 +47,12 @@ def loss_and_gradients(
             weights,
             losses,
             pulls,
+            pull_sums,
             x_rows,
             rows,
             spreads.shape[0],
             0 if bandwidths is None else bandwidths.shape[0],
             padded_width,
-            pull_width,
             RANK=1 if pairs.coefficients is None else pairs.coefficients.shape[1],
             PRECISE=precise,
             OWN=tile.own,
@@ -74,6 +73,7 @@ def loss_and_gradients(
             pairs.counted,
             losses,
             pulls,
+            pull_sums,
             loss,
             grad_x,
             grad_y,
@@ -83,7 +83,6 @@ def loss_and_gradients(
             blocks * splits,
             width,
             padded_width,
-            pull_width,
             ROWS=_ROWS,
             COLUMNS=_COLUMNS,
         )

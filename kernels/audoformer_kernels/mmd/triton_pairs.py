@@ -1,8 +1,8 @@
 """The Triton kernel that visits every pair of rows, for the loss and its gradient at once.
 
 With `P = -W k'`, the gradient is `4 (P Z - rowsum(P) z)`. A program owns a block of rows and every
-`splits`-th tile of their partners. It keeps its share of `P Z` and `rowsum(P)` in its own part of `pulls`
-rather than in registers, so one kernel serves any width, with no atomics and no distance computed twice.
+`splits`-th tile of their partners. It keeps its share of `P Z` in its own part of `pulls` rather than in
+registers, so one kernel serves any width, with no atomics and no distance computed twice.
 """
 
 import triton
@@ -34,9 +34,10 @@ def _rate(bandwidth: tl.tensor) -> tl.tensor:
 def _default_kernels(
     distances: tl.tensor, slowest_rate: tl.tensor, weights_ptr: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`k(d) - k(0)` and `-k'(d)`. Each kernel is the square of the last: (1 + m)^2 - 1 = m (m + 2)."""
+    """`k(d) - k(0)` and `-k'(d)`. Each kernel is the square of the last: g^2 - 1 = (g - 1) + (g - 1) g."""
     exponent = distances * -slowest_rate
     drop = _expm1(exponent, tl.exp(exponent))
+    gaussian = drop + 1
     values = tl.zeros_like(distances)
     slopes = tl.zeros_like(distances)
     for octave in tl.static_range(_DEFAULT_KERNELS):
@@ -44,8 +45,10 @@ def _default_kernels(
         if weights_ptr is not None:
             weight = tl.load(weights_ptr + (_DEFAULT_KERNELS - 1 - octave))
         values += weight * drop
-        slopes += weight * (1 << octave) * (drop + 1)
-        drop *= drop + 2
+        slopes += weight * (1 << octave) * gaussian
+        drop += drop * gaussian
+        # Squaring doubles the relative error, so it waits until adding 1 would cancel.
+        gaussian = drop + 1 if octave < 2 else gaussian * gaussian
     return values, slopes * slowest_rate
 
 
@@ -178,12 +181,12 @@ def pairs_kernel(
     weights_ptr: tl.tensor,
     losses_ptr: tl.tensor,
     pulls_ptr: tl.tensor,
+    pull_sums_ptr: tl.tensor,
     x_rows: int,
     rows: int,
     spread_count: int,
     kernels: int,
     padded_width: int,
-    pull_width: int,
     RANK: tl.constexpr,
     PRECISE: tl.constexpr,
     OWN: tl.constexpr,
@@ -191,7 +194,7 @@ def pairs_kernel(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Fills `losses`, one a program, and (padded rows, splits, pull width) `pulls` unless it is None."""
+    """Fills `losses`, one a program, and for each row and split `pulls` and `pull_sums`, if given."""
     part, splits = tl.program_id(1), tl.num_programs(1)
     first_own = tl.program_id(0) * OWN
     own = first_own + tl.arange(0, OWN)
@@ -201,8 +204,8 @@ def pairs_kernel(
     if bandwidths_ptr is None:
         slowest_rate = _rate(add_up(spreads_ptr, spread_count).to(tl.float32) * _WIDEST_DEFAULT)
     if pulls_ptr is not None:
-        pulls_ptr += (first_own.to(tl.int64) * splits + part) * pull_width
-        pull_rows = tl.arange(0, OWN) * (splits * pull_width)
+        pulls_ptr += (first_own.to(tl.int64) * splits + part) * padded_width
+        pull_rows = tl.arange(0, OWN) * (splits * padded_width)
         pull_ptrs = pulls_ptr + (pull_rows[:, None] + tl.arange(0, COLUMNS)[None, :])
         for first in range(0, padded_width, COLUMNS):
             tl.store(pull_ptrs + first, tl.zeros([OWN, COLUMNS], tl.float32))
@@ -212,7 +215,7 @@ def pairs_kernel(
         start = tl.load(starts_ptr + first_own).to(tl.int32) // PARTNERS * PARTNERS
         stop = tl.load(ends_ptr + tl.minimum(first_own + OWN, rows) - 1).to(tl.int32)
     losses = tl.zeros([OWN], tl.float64)
-    pull_sums = tl.zeros([OWN], tl.float32)
+    pull_sums = tl.zeros([OWN], tl.float64)
     for first_partner in range(start + part * PARTNERS, stop, splits * PARTNERS):
         partners = first_partner + tl.arange(0, PARTNERS)
         partners_ptr = halves_ptr + tl.cast(first_partner, tl.int64) * (2 * padded_width)
@@ -230,9 +233,10 @@ def pairs_kernel(
         losses += tl.sum(weights * values, axis=1).to(tl.float64)
         if pulls_ptr is not None:
             pulls = weights * slopes
-            pull_sums += tl.sum(pulls, axis=1)
+            # The two sides' sums nearly cancel. Many large tiles average their rounding out; few do not.
+            pull_sums += tl.sum(pulls.to(tl.float64) if PARTNERS <= 32 else pulls, axis=1).to(tl.float64)
             _add_pulls(pull_ptrs, pulls * units, partners_ptr, padded_width, PRECISE, COLUMNS, STAGES)
 
     tl.store(losses_ptr + tl.program_id(0) * splits + part, tl.sum(losses))
     if pulls_ptr is not None:
-        tl.store(pulls_ptr + pull_rows + padded_width, pull_sums)
+        tl.store(pull_sums_ptr + own * splits + part, pull_sums)

@@ -183,6 +183,7 @@ def finish_kernel(
     counted_ptr: tl.tensor,
     losses_ptr: tl.tensor,
     pulls_ptr: tl.tensor,
+    pull_sums_ptr: tl.tensor,
     loss_ptr: tl.tensor,
     grad_x_ptr: tl.tensor,
     grad_y_ptr: tl.tensor,
@@ -192,7 +193,6 @@ def finish_kernel(
     loss_count: int,
     width: int,
     padded_width: int,
-    pull_width: int,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -208,14 +208,15 @@ def finish_kernel(
         low = tl.load(high_ptrs + padded_width, mask=inside, other=0.0).to(tl.float32)
         own_rows = (high + low) * tl.load(row_stats_ptr + 2 * positions + 1)[:, None]
 
-        gradient = tl.zeros([ROWS, COLUMNS], tl.float32)
+        pulls = tl.zeros([ROWS, COLUMNS], tl.float32)
+        pull_sums = tl.zeros([ROWS], tl.float64)
         for part in range(splits):
-            part_ptrs = pulls_ptr + (positions.to(tl.int64) * splits + part) * pull_width
-            pulled = tl.load(part_ptrs[:, None] + columns[None, :], mask=inside, other=0.0)
-            gradient += pulled - tl.load(part_ptrs + padded_width)[:, None] * own_rows
+            parts = positions.to(tl.int64) * splits + part
+            pulls += tl.load(pulls_ptr + parts[:, None] * padded_width + columns[None, :], inside, 0.0)
+            pull_sums += tl.load(pull_sums_ptr + parts)
 
         pooled, counted = _locate(order_ptr, counted_ptr, positions, rows)
-        gradient = tl.where(counted[:, None], 4 * gradient, 0.0)
+        gradient = tl.where(counted[:, None], 4 * (pulls - pull_sums.to(tl.float32)[:, None] * own_rows), 0.0)
         in_x = (pooled < x_rows)[:, None]
         offsets = tl.where(pooled < x_rows, pooled, pooled - x_rows)[:, None] * width + columns[None, :]
         tl.store(grad_x_ptr + offsets, gradient, mask=inside & in_x)

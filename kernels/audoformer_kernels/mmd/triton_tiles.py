@@ -29,9 +29,11 @@ _MAX_PULL_VALUES = 1 << 25
 _INTERPRETER_PROCESSORS = 8
 
 
-def choose_tile(rows: int, pairs: PairWeights, default_bandwidths: bool) -> Tile:
+def choose_tile(rows: int, pairs: PairWeights, default_bandwidths: bool, device: torch.device) -> Tile:
     if rows < (_MANY_ROWS if pairs.order is None else _MANY_GROUPED_ROWS):
         return SMALL
+    if device.type == "cuda" and torch.cuda.get_device_properties(device).major < 8:
+        return SMALL  # Cards before Ampere lack the shared memory for the others.
     # Loaded coefficients and a loop over bandwidths each need registers that the large tile cannot spare.
     return LARGE if pairs.coefficients is None and default_bandwidths else MEDIUM
 
