@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 import torch
 
-from benchmarks.harness.machine import hardware_name, software_versions
+from benchmarks.harness.machine import OtherLoad, hardware_name, software_versions
 from benchmarks.harness.results import RESULTS_FOLDER, Row, save_rows
 from benchmarks.harness.tables import tables_by_hardware
 from benchmarks.harness.timing import Call, finished, median_seconds, warm_up
@@ -46,8 +46,13 @@ def device(request: pytest.FixtureRequest) -> torch.device:
 def record(request: pytest.FixtureRequest, benchmark: Any) -> Callable[..., Row]:
     """`record(device=, table=, case=, ours=, ...)` reports a figure. The keywords are `Row`'s fields."""
 
+    load = OtherLoad()
+
     def record_row(*, device: torch.device, **fields: Any) -> Row:
-        row = Row(**{"hardware": hardware_name(device), "software": software_versions(device)} | fields)
+        if device.type == "cpu" and fields.get("unit", "s") == "s":
+            fields["note"] = "; ".join(filter(None, [fields.get("note"), load.warning()]))
+        fields.setdefault("hardware", hardware_name(device))
+        row = Row(software=software_versions(device), **fields)
         request.config.stash.setdefault(_ROWS, []).append(row)
         if request.config.getoption("--save-results"):
             save_rows([row], request.config.getoption("--results-folder"))

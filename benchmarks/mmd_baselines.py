@@ -38,8 +38,8 @@ def keops_form(x: Tensor, y: Tensor) -> Tensor:
     scaled = rows * mean_squared_distance(rows).rsqrt()
     # By symmetry the gradient is twice that through one argument, which saves KeOps a reduction.
     distances = LazyTensor(scaled[:, None]).sqdist(LazyTensor(scaled.detach()[None]))
-    kernel = sum((distances * (-1 / octave)).exp() for octave in OCTAVES)
-    loss = (signs * (kernel @ signs)).sum() / len(OCTAVES)
+    first, *others = ((distances * (-1 / octave)).exp() for octave in OCTAVES)
+    loss = (signs * (sum(others, first) @ signs)).sum() / len(OCTAVES)
     return 2 * loss - loss.detach()
 
 

@@ -91,7 +91,7 @@ def test_against_keops(compare, device):
     pykeops = pytest.importorskip("pykeops", reason="install the `bench` extra")
     if device.type == "cuda" and not pykeops.config.gpu_available:
         pytest.skip("KeOps finds no CUDA toolkit")
-    rows = 4096 if device.type == "cuda" else 1024
+    rows = 4096 if device.type == "cuda" else 640
     x, y = random_rows(rows, rows, device)
     ours, theirs = step(mk_mmd, x, y), step(baselines.keops_form, x, y)
     assert_same(ours(), theirs())

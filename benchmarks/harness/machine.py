@@ -1,7 +1,9 @@
-"""Names for the hardware and software that a figure was measured on."""
+"""The hardware, the software and the other load that a figure was measured with."""
 
+import os
 import platform
 import re
+import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,6 +20,33 @@ def hardware_name(device: torch.device) -> str:
 def software_versions(device: torch.device) -> str:
     torch_version = f"torch {torch.__version__}"
     return f"{torch_version}, Triton {version('triton')}" if device.type == "cuda" else torch_version
+
+
+class OtherLoad:
+    """The processor time that unrelated processes have used since this object was made. Needs Linux."""
+
+    NOTABLE_CORES = 0.15
+
+    def __init__(self) -> None:
+        self.start, self.busy_at_start = time.perf_counter(), _seconds_used_by_others()
+
+    def warning(self) -> str:
+        """Empty unless they left fewer cores than torch has threads."""
+        cores = (_seconds_used_by_others() - self.busy_at_start) / (time.perf_counter() - self.start)
+        spare_cores = max((os.cpu_count() or 1) - torch.get_num_threads(), 0)
+        return (
+            f"other processes kept {cores:.1f} cores busy" if cores > spare_cores + self.NOTABLE_CORES else ""
+        )
+
+
+def _seconds_used_by_others() -> float:
+    stat = Path("/proc/stat")
+    if not stat.exists():
+        return 0.0
+    user, nice, system = map(int, stat.read_text().split()[1:4])
+    own = os.times()
+    own_seconds = own.user + own.system + own.children_user + own.children_system
+    return (user + nice + system) / os.sysconf("SC_CLK_TCK") - own_seconds
 
 
 def _processor_name() -> str:

@@ -1,10 +1,9 @@
 """The MMD in plain PyTorch: any device, any float dtype, differentiable to any order."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from .pair_weights import PairWeights, plain_coefficients
 
@@ -19,6 +18,9 @@ class _Problem(NamedTuple):
     groups: Tensor | None
     rates: Tensor
     weights: Tensor
+    typical_values: Tensor
+    """Subtracted from each kernel, so that the x-x, y-y and x-y sums are small before they cancel."""
+    unbiased: bool
 
 
 def loss(
@@ -27,16 +29,10 @@ def loss(
     """The loss, with gradients left to autograd."""
     with torch.autocast(x.device.type, enabled=False):
         problem = _prepare(x, y, pairs, bandwidths, weights)
-        chunks = _chunks(problem)
-        if len(chunks) == 1:
-            return _chunk_loss(problem, *chunks[0])
-        # Autograd would otherwise keep every chunk of the N x N matrices until the backward pass.
-        total = problem.rows.new_zeros(())
-        for start, stop in chunks:
-            total = total + checkpoint(
-                _chunk_loss, problem, start, stop, use_reentrant=False, preserve_rng_state=False
-            )
-        return total
+        size = problem.rows.shape[0]
+        if size * size <= PAIRS_PER_CHUNK:
+            return _chunk_loss(problem, 0, size)
+        return _RecomputedInChunks.apply(*problem)
 
 
 def loss_and_gradients(
@@ -56,19 +52,34 @@ def loss_and_gradients(
     """
     with torch.autocast(x.device.type, enabled=False), torch.no_grad():
         problem = _prepare(x, y, pairs, bandwidths, weights)
-        total = problem.rows.new_zeros(())
-        gradient = torch.empty_like(problem.rows)
-        for start, stop in _chunks(problem):
-            total += _chunk_loss(problem, start, stop)
-            if need_grad:
-                gradient[start:stop] = _chunk_gradient(problem, start, stop)
+        total = _total_loss(problem)
         if not need_grad:
             return total, total.new_empty(0), total.new_empty(0)
+        gradient = _total_gradient(problem)
         if pairs.counted is not None:
             gradient = torch.where(pairs.counted[:, None], gradient, 0)
         if pairs.order is not None:
             gradient = gradient[pairs.order.argsort()]
         return total, gradient[: x.shape[0]].clone(), gradient[x.shape[0] :].clone()
+
+
+class _RecomputedInChunks(torch.autograd.Function):
+    """Keeps nothing of a chunk. Checkpointing would keep small graph nodes, which pin the freed heap."""
+
+    @staticmethod
+    def forward(ctx: Any, *fields: Any) -> Tensor:
+        problem = _Problem(*fields)
+        ctx.save_for_backward(*problem[:-1])
+        ctx.unbiased = problem.unbiased
+        return _total_loss(problem)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        fields = (*ctx.saved_tensors, ctx.unbiased)
+        problem = _Problem(*fields)
+        with torch.autocast(upstream.device.type, enabled=False):
+            # The gradient for the rows includes what passes through their norms.
+            return upstream * _total_gradient(problem), *[None] * (len(problem) - 1)
 
 
 def _prepare(
@@ -88,26 +99,41 @@ def _prepare(
         rows = torch.where(counted[:, None], rows - rows.detach().sum(0) / count.clamp_min(1), 0)
     norms = rows.square().sum(1)
 
+    mean_squared_distance = 2 * norms.detach().sum() / (count - 1).clamp_min(1)
     if bandwidths is None:
-        mean_squared_distance = 2 * norms.detach().sum() / (count - 1).clamp_min(1)
         octaves = torch.arange(DEFAULT_KERNELS, device=rows.device, dtype=rows.dtype) - DEFAULT_KERNELS // 2
         bandwidths = mean_squared_distance * octaves.exp2()
     if weights is None:
         weights = torch.full_like(bandwidths, 1 / bandwidths.shape[0])
     rates = torch.where(bandwidths < torch.finfo(rows.dtype).tiny, 0, 1 / bandwidths)
+    typical_values = torch.exp(-rates * mean_squared_distance)
 
     coefficients = pairs.coefficients
     if coefficients is None:
         coefficients = plain_coefficients(x.shape[0], y.shape[0], rows.device, rows.dtype)
-    return _Problem(rows, norms, coefficients, pairs.group_starts, rates, weights)
+    return _Problem(
+        rows, norms, coefficients, pairs.group_starts, rates, weights, typical_values, pairs.unbiased
+    )
 
 
 def _chunks(problem: _Problem) -> list[tuple[int, int]]:
     size = problem.rows.shape[0]
-    if size * size <= PAIRS_PER_CHUNK:
-        return [(0, size)]
     step = max(1, PAIRS_PER_CHUNK // size)
     return [(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def _total_loss(problem: _Problem) -> Tensor:
+    total = problem.rows.new_zeros(())
+    for start, stop in _chunks(problem):
+        total += _chunk_loss(problem, start, stop)
+    return total
+
+
+def _total_gradient(problem: _Problem) -> Tensor:
+    gradient = torch.empty_like(problem.rows)
+    for start, stop in _chunks(problem):
+        gradient[start:stop] = _chunk_gradient(problem, start, stop)
+    return gradient
 
 
 def _distances_and_weights(problem: _Problem, start: int, stop: int) -> tuple[Tensor, Tensor]:
@@ -117,15 +143,19 @@ def _distances_and_weights(problem: _Problem, start: int, stop: int) -> tuple[Te
     paired = position[start:stop, None] != position
     if groups is not None:
         paired = paired & (groups[start:stop, None] == groups)
-    return distances.clamp_min(0), coefficients[start:stop] @ coefficients.T * paired
+    # A plain clamp would also drop the gradient of the close pairs that rounding took below zero.
+    distances = distances - distances.detach().clamp_max(0)
+    return distances, coefficients[start:stop] @ coefficients.T * paired
 
 
 def _chunk_loss(problem: _Problem, start: int, stop: int) -> Tensor:
     distances, pair_weight = _distances_and_weights(problem, start, stop)
     kernel = torch.zeros_like(distances)
-    for rate, weight in zip(problem.rates.unbind(), problem.weights.unbind(), strict=True):
-        kernel = kernel + weight * torch.expm1(distances * -rate)
-    return (pair_weight * kernel).sum()
+    rates, weights, typical_values = problem.rates, problem.weights, problem.typical_values
+    for index in range(rates.shape[0]):
+        kernel = kernel + weights[index] * (torch.exp(distances * -rates[index]) - typical_values[index])
+    diagonal_weight = 0 if problem.unbiased else problem.coefficients[start:stop].square().sum()
+    return (pair_weight * kernel).sum() + diagonal_weight * (weights * (1 - typical_values)).sum()
 
 
 def _chunk_gradient(problem: _Problem, start: int, stop: int) -> Tensor:

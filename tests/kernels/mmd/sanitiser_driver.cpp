@@ -1,0 +1,100 @@
+// Drives the kernel over awkward shapes, in arrays of the exact size, so that a sanitiser sees any overrun.
+// It also checks that every output is written and that the instruction sets agree.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "mmd.h"
+
+namespace {
+
+enum Kind { kPlain, kLossOnly, kClassWeights, kGroups, kKinds };
+
+struct Shape {
+  int64_t x_rows, y_rows, width;
+};
+
+// The loss, then both gradients.
+std::vector<float> run(Shape shape, Kind kind, InstructionSet instruction_set) {
+  std::mt19937 random(0);
+  const auto normal = [&](int64_t count) {
+    std::vector<float> values(count);
+    for (float& value : values) value = std::normal_distribution<float>()(random);
+    return values;
+  };
+  const int64_t rows = shape.x_rows + shape.y_rows, rank = kind == kClassWeights ? 5 : 1;
+  const auto x = normal(shape.x_rows * shape.width), y = normal(shape.y_rows * shape.width);
+  const auto coefficients = normal(rows * rank);
+  const std::vector<float> bandwidths{0.01f, 0.0f, 3.0f * shape.width}, weights{0.2f, 0.3f, 0.5f};
+
+  std::vector<int64_t> order(rows), starts(rows), ends(rows);
+  std::vector<uint8_t> counted(rows, 1);
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), random);
+  for (int64_t start = 0, end; start < rows; start = end) {
+    end = std::min<int64_t>(rows, start + 1 + random() % 2 * (random() % 110));
+    std::fill(starts.begin() + start, starts.begin() + end, start);
+    std::fill(ends.begin() + start, ends.begin() + end, end);
+    counted[start] = end > start + 1;
+  }
+
+  const bool need_grad = kind != kLossOnly;
+  std::vector<float> result{NAN}, grad_x(need_grad * x.size(), NAN), grad_y(need_grad * y.size(), NAN);
+  MmdCall call{};
+  call.x = x.data();
+  call.y = y.data();
+  call.x_rows = shape.x_rows;
+  call.y_rows = shape.y_rows;
+  call.width = shape.width;
+  call.rank = rank;
+  if (kind == kClassWeights || kind == kGroups) {
+    call.coefficients = coefficients.data();
+    call.counted = counted.data();
+  }
+  if (kind == kClassWeights) {
+    call.bandwidths = bandwidths.data();
+    call.weights = weights.data();
+    call.kernels = bandwidths.size();
+  }
+  if (kind == kGroups) {
+    call.order = order.data();
+    call.group_starts = starts.data();
+    call.group_ends = ends.data();
+  }
+  call.loss = result.data();
+  call.grad_x = grad_x.data();
+  call.grad_y = grad_y.data();
+  call.need_grad = need_grad;
+  call.threads = 3;
+  call.instruction_set = instruction_set;
+  if (audoformer_mmd(&call) != kDone) return {NAN};
+  result.insert(result.end(), grad_x.begin(), grad_x.end());
+  result.insert(result.end(), grad_y.begin(), grad_y.end());
+  return result;
+}
+
+bool agree(const std::vector<float>& actual, const std::vector<float>& expected) {
+  return std::equal(actual.begin(), actual.end(), expected.begin(), expected.end(),
+                    [](float a, float b) { return std::abs(a - b) <= 1e-3f * (1 + std::abs(b)); });
+}
+
+}  // namespace
+
+int main() {
+  const Shape shapes[] = {{1, 1, 1}, {0, 3, 5}, {16, 32, 16}, {20, 29, 17}, {9, 8, 261}, {101, 70, 75}};
+  for (const Shape shape : shapes) {
+    for (int kind = 0; kind < kKinds; ++kind) {
+      const std::vector<float> expected = run(shape, Kind(kind), kPortable);
+      for (const InstructionSet instruction_set : {kAvx2, kAvx512}) {
+        if (audoformer_supports(instruction_set) && !agree(run(shape, Kind(kind), instruction_set), expected)) {
+          std::printf("instruction set %d is wrong for kind %d at width %d\n", instruction_set, kind,
+                      static_cast<int>(shape.width));
+          return 1;
+        }
+      }
+    }
+  }
+}

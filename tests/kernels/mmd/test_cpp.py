@@ -1,0 +1,107 @@
+"""The C++ kernel: each instruction set, any number of threads, and the sanitisers."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from audoformer_kernels.mmd import cpu_backend
+from tests.kernels.mmd.cases import KINDS, assert_identical, assert_matches_oracle, make_case
+
+HERE = Path(__file__).parent
+CSRC = HERE.parents[2] / "csrc"
+
+
+def compile_kernel(output, *arguments):
+    """Builds with std::thread, and with AVX-512's tile shapes in instructions that run anywhere."""
+    compiler = os.environ.get("CXX", "c++")
+    if shutil.which(compiler) is None:
+        pytest.skip("needs a C++ compiler")
+    flags = ["-std=c++17", "-pthread", "-Wall", "-Wextra", "-Wno-psabi", "-DAUDOFORMER_EMULATE_AVX512"]
+    subprocess.run([compiler, *flags, f"-I{CSRC}", *CSRC.glob("*.cpp"), *arguments, "-o", output], check=True)
+    return output
+
+
+@pytest.fixture(scope="module")
+def emulating_library(tmp_path_factory):
+    return ctypes.CDLL(compile_kernel(tmp_path_factory.mktemp("cpp") / "mmd.so", "-O1", "-shared", "-fPIC"))
+
+
+@pytest.fixture(params=[*cpu_backend.INSTRUCTION_SETS, "avx512-emulated"])
+def instruction_set(request, monkeypatch):
+    name, _, emulated = request.param.partition("-")
+    if emulated:
+        library = request.getfixturevalue("emulating_library")
+        monkeypatch.setattr(cpu_backend, "load_library", lambda: library)
+    elif name not in cpu_backend.supported_instruction_sets():
+        pytest.skip(f"this processor lacks {name}")
+    monkeypatch.setattr(cpu_backend, "instruction_set", lambda: name)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_several_ragged_blocks(instruction_set, kind):
+    case = make_case(kind, 101, 118, 83)
+    assert_matches_oracle(case, case.run(backend="cpu"))
+
+
+def test_a_width_of_several_chunks(instruction_set):
+    case = make_case("plain", 31, 30, 531)
+    assert_matches_oracle(case, case.run(backend="cpu"))
+
+
+@pytest.mark.parametrize("kind", ["plain", "hard"])
+def test_the_largest_blocks_on_any_number_of_threads(instruction_set, set_threads, kind):
+    case = make_case(kind, 1500, 1103, 17)
+    results = []
+    for threads in (1, 2, 5):
+        set_threads(threads)
+        results.append(case.run(backend="cpu"))
+    assert_identical(results[1], results[0])
+    assert_identical(results[2], results[0])
+
+
+@pytest.mark.parametrize("kind", ["plain", "hard"])
+def test_the_largest_blocks_are_right(kind):
+    case = make_case(kind, 1500, 1103, 17)
+    result = case.run(backend="cpu")
+    case.x, case.y = case.x.double(), case.y.double()
+    for actual, exact in zip(result, case.run(), strict=True):
+        torch.testing.assert_close(actual.double(), exact, rtol=0, atol=2e-6 * exact.abs().max().item())
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts threads through /proc")
+@pytest.mark.parametrize("threads", [1, 3])
+def test_it_runs_on_as_many_threads_as_torch_is_told(monkeypatch, threads):
+    case = make_case("plain", 200, 200, 32)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+
+    def threads_started():
+        before = set(Path("/proc/self/task").iterdir())
+        case.loss(case.x, case.y, backend="cpu")
+        return len(set(Path("/proc/self/task").iterdir()) - before)
+
+    # OpenMP gives a new thread a pool of its own, and keeps it after the call.
+    with ThreadPoolExecutor(1) as caller:
+        assert caller.submit(threads_started).result() == threads - 1
+
+
+def test_calls_from_several_python_threads_do_not_interfere():
+    cases = [make_case("hard", 150, 150, 32, seed=seed) for seed in range(8)]
+    with ThreadPoolExecutor(3) as pool:
+        for case, result in zip(cases, pool.map(lambda case: case.run(backend="cpu"), cases), strict=True):
+            assert_identical(result, case.run(backend="cpu"))
+
+
+def test_the_widest_instruction_set_is_chosen():
+    capability = torch.backends.cpu.get_cpu_capability().lower()
+    assert cpu_backend.instruction_set() == (capability if capability.startswith("avx") else "portable")
+
+
+def test_under_the_address_and_undefined_behaviour_sanitisers(tmp_path):
+    flags = ("-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    subprocess.run([compile_kernel(tmp_path / "driver", HERE / "sanitiser_driver.cpp", *flags)], check=True)
