@@ -180,6 +180,11 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def described(name: str) -> str:
+    rules = SETTINGS[name].metadata
+    return str(rules["help"]) + (f" One of: {', '.join(rules['choices'])}." if "choices" in rules else "")
+
+
 def value_type(name: str) -> type:
     """The type of a setting when it is set."""
     declared: Any = SETTINGS[name].type

@@ -11,3 +11,42 @@ if not torch.cuda.is_available():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    from tests.support import write_backbone
+
+    return write_backbone(tmp_path_factory.mktemp("tiny") / "vit")
+
+
+@pytest.fixture(scope="session")
+def source_images(tmp_path_factory):
+    from tests.support import write_images
+
+    return write_images(tmp_path_factory.mktemp("source"), (20, 20, 20))
+
+
+@pytest.fixture(scope="session")
+def target_images(tmp_path_factory):
+    from tests.support import write_images
+
+    return write_images(tmp_path_factory.mktemp("target"), (13, 12, 12), seed=1, haze=0.6)
+
+
+@pytest.fixture(scope="session")
+def confusing_images(tmp_path_factory):
+    """So noisy that the two spaces disagree on some, which gives the vote and the MMD work to do."""
+    from tests.support import write_images
+
+    return write_images(tmp_path_factory.mktemp("confusing"), (13, 12, 12), seed=2, haze=0.3, tint=120)
+
+
+@pytest.fixture(scope="session")
+def source_model(tmp_path_factory, backbone, source_images):
+    import audoformer
+    from tests.support import QUICK
+
+    out = tmp_path_factory.mktemp("model")
+    audoformer.train_source(source_images, out, backbone=backbone, image_size=32, epochs=4, **QUICK)
+    return out

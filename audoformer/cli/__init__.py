@@ -1,5 +1,6 @@
 """The `audoformer-train` command."""
 
+import os
 import sys
 
 from audoformer.cli.commands import app
@@ -7,6 +8,8 @@ from audoformer.errors import InputError, TrainingError
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Huge pages spare a CPU run the page faults of its large, short-lived activations.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         app(arguments, prog_name="audoformer-train")
     except (InputError, TrainingError, OSError) as error:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from audoformer.settings import SETTINGS, Job, flag, names_for, value_type
+from audoformer.settings import SETTINGS, Job, described, flag, names_for, value_type
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -34,10 +34,9 @@ def _parameter(name: str, jobs: tuple[Job, ...], defaults: Mapping[str, Any]) ->
     if name == "source_epochs" and jobs == ("source",):
         flags.insert(0, "--epochs")
     default = defaults.get(name, rules.get("unset", setting.default))
-    choices = f" One of: {', '.join(rules['choices'])}." if "choices" in rules else ""
     option = typer.Option(
         *flags,
-        help=rules["help"] + choices,
+        help=described(name),
         show_default=("on" if default else "off") if isinstance(default, bool) else str(default),
         metavar={int: "N", float: "X", str: "NAME"}.get(kind),
         rich_help_panel=rules["group"],

@@ -18,6 +18,7 @@ _SHAPE_ARGUMENTS = {
     "fc_norm",
     "global_pool",
     "img_size",
+    "in_chans",
     "init_values",
     "mlp_ratio",
     "no_embed_class",
@@ -53,4 +54,6 @@ class Architecture:
         vit = timm.create_model(self.name, pretrained=pretrained, num_classes=0, **arguments)
         if not isinstance(vit, VisionTransformer) or any(type(block) is not Block for block in vit.blocks):
             raise InputError(f"'{self.name}' lacks the plain ViT blocks whose attention AudoFormer captures.")
+        if vit.patch_embed.proj.in_channels != 3:
+            raise InputError(f"'{self.name}' does not take three input channels.")
         return vit

@@ -109,7 +109,8 @@ class Backbone(nn.Module):
         acc = torch.zeros_like(x) if acc is None else acc
         norm = block.norm2
         # Nothing reads the patches after the last block, so its MLP can skip them.
-        short = index == self.depth - 1 and self.vit.global_pool == "token" and not self.reference
+        last = index == self.depth - 1 and index >= self.frozen_blocks
+        short = last and self.vit.global_pool == "token" and not self.reference
         if isinstance(norm, nn.LayerNorm) and not short and not self.reference:
             x, acc, normed = add_ema_norm(x, branch, acc, norm.weight, norm.bias, self.decay, norm.eps)
         else:

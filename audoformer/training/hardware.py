@@ -24,7 +24,7 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cpu")
     if kind != "cuda" or not (name == kind or number.isdecimal()):
         raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not '{name}'.")
-    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= (count := torch.cuda.device_count()):
         raise InputError(
             f"--device {name}: PyTorch sees {count or 'no'} CUDA devices here. Try --device cpu."

@@ -4,9 +4,9 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from audoformer.data.sampling import training_batches
@@ -14,6 +14,7 @@ from audoformer.errors import TrainingError
 from audoformer.methods.base import Method
 from audoformer.model.network import Outputs
 from audoformer.reporting import Reporter
+from audoformer.training.meter import Meter
 from audoformer.training.optimiser import Optimiser
 from audoformer.training.runner import Batch, Runner
 
@@ -37,32 +38,35 @@ class Loop:
 
     def run(self) -> tuple[Tensor, Tensor]:
         """Train, and return the watched images' logits from before and from after."""
-        first = self._observe()
-        before = first.logits
-        self._refresh(0, lambda: first)
-        for _ in self.reporter.track(self._steps(), "Training", self.total_steps):
+        before = self.start()
+        steps = chain.from_iterable(map(self.epoch, range(self.method.epochs)))
+        for _ in self.reporter.track(steps, "Training", self.total_steps):
             pass
         return before, self.method.finish(self._observe).logits
 
-    def _steps(self) -> Iterator[None]:
+    def start(self) -> Tensor:
+        """One pass gives both the logits from before and the first refresh."""
+        first = self._observe()
+        self._refresh(0, lambda: first)
+        return first.logits
+
+    def epoch(self, epoch: int) -> Iterator[None]:
+        """Yields after each step."""
         started = time.perf_counter()
-        for epoch in range(self.method.epochs):
-            if epoch > 0:
-                self._refresh(epoch, self._observe)
-            window = _Window()
-            for number, batch in enumerate(
-                window.timing(self.runner.batches(self._batches(epoch), epoch)), 1
-            ):
-                window.add(self.step(batch), len(batch.indices))
-                if number % _STEPS_BETWEEN_LOGS == 0 or number == self.steps_per_epoch:
-                    figures = self._log_window(epoch, window)
-                yield
-            left = (time.perf_counter() - started) / (epoch + 1) * (self.method.epochs - epoch - 1)
-            self.reporter.say(
-                f"  epoch {epoch + 1}/{self.method.epochs}: loss {figures['loss']:.3f}, "
-                f"{figures['images_per_second']:,.0f} images/s, {figures['data_wait']:.0%} waiting for data, "
-                f"{timedelta(seconds=round(left))} left"
-            )
+        if epoch > 0:
+            self._refresh(epoch, self._observe)
+        meter = Meter(self.method.device)
+        for number, batch in enumerate(meter.timing(self.runner.batches(self._batches(epoch), epoch)), 1):
+            meter.add(self.step(batch), len(batch.indices))
+            if number % _STEPS_BETWEEN_LOGS == 0 or number == self.steps_per_epoch:
+                figures = self._log_steps(epoch, meter)
+            yield
+        left = (time.perf_counter() - started) * (self.method.epochs - epoch - 1)
+        self.reporter.say(
+            f"  epoch {epoch + 1}/{self.method.epochs}: loss {figures['loss']:.3f}, "
+            f"{figures['images_per_second']:,.0f} images/s, {figures['data_wait']:.0%} waiting for data, "
+            f"{timedelta(seconds=round(left))} left"
+        )
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.method.losses(self.runner.forward(batch), batch.indices)
@@ -83,8 +87,8 @@ class Loop:
         if figures := self.method.refresh(epoch, observe):
             self.log({"event": "refresh", "epoch": epoch, "step": self.optimiser.steps, **figures})
 
-    def _log_window(self, epoch: int, window: "_Window") -> dict[str, float]:
-        figures = window.close()
+    def _log_steps(self, epoch: int, meter: Meter) -> dict[str, float]:
+        figures = meter.read()
         if not math.isfinite(figures["loss"]):
             raise self._diverged("loss")
         position = {"event": "step", "epoch": epoch, "step": self.optimiser.steps}
@@ -96,36 +100,3 @@ class Loop:
             f"The {what} is not finite at step {self.optimiser.steps}, so no model was saved. "
             "Try a lower --lr, or --precision fp32."
         )
-
-
-class _Window:
-    """Mean losses and speed over the steps since the last log line."""
-
-    def __init__(self) -> None:
-        self._open()
-
-    def _open(self) -> None:
-        self._names: list[str] = []
-        self._losses: list[Tensor] = []
-        self._images = 0
-        self._waited = 0.0
-        self._opened = time.perf_counter()
-
-    def timing(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        asked = time.perf_counter()
-        for batch in batches:
-            self._waited += time.perf_counter() - asked
-            yield batch
-            asked = time.perf_counter()
-
-    def add(self, losses: dict[str, Tensor], images: int) -> None:
-        self._names = list(losses)
-        self._losses.append(torch.stack([loss.detach() for loss in losses.values()]))
-        self._images += images
-
-    def close(self) -> dict[str, float]:
-        figures = dict(zip(self._names, torch.stack(self._losses).mean(dim=0).tolist(), strict=True))
-        seconds = time.perf_counter() - self._opened
-        figures |= {"images_per_second": self._images / seconds, "data_wait": self._waited / seconds}
-        self._open()
-        return figures

@@ -40,12 +40,12 @@ class _Forward(nn.Module):
         self.precision = precision
         self.from_state = from_state
         self.graphed = compiled and world.device.type == "cuda"
-        mode = "reduce-overhead" if self.graphed else None
-        self.encode = (
-            torch.compile(model.encode, fullgraph=True, dynamic=False, mode=mode)
-            if compiled
-            else model.encode
-        )
+        self.encode = model.encode
+        if compiled:
+            # Earlier runs' graphs would count towards the compiler's limit on recompiles.
+            torch._dynamo.reset_code(AudoFormer.encode.__code__)
+            mode = "reduce-overhead" if self.graphed else None
+            self.encode = torch.compile(model.encode, fullgraph=True, dynamic=False, mode=mode)
 
     def forward(self, inputs: Tensor, real: Tensor | None, count: int) -> Outputs:
         if self.graphed:

@@ -1,0 +1,102 @@
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from audoformer.cli import main
+from audoformer.data.digits import write_digits
+from tests.support import predictions
+
+
+@pytest.fixture
+def command(capsys, tmp_path, backbone, source_images, target_images, source_model):
+    places = {"vit": backbone, "source": source_images, "target": target_images, "model": source_model}
+
+    def call(line):
+        with pytest.raises(SystemExit) as stop:
+            main([word.format(tmp=tmp_path, **places) for word in shlex.split(line)])
+        return stop.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_the_commands_in_a_users_order(command, tmp_path):
+    small = "--backbone {vit} --image-size 32"
+    status, out, err = command(
+        f"run --source {{source}} --target {{target}} --out {{tmp}}/r {small} --source-epochs 1 --epochs 2"
+    )
+    summary = json.loads((tmp_path / "r/adapted/summary.json").read_text())
+    assert status == 0
+    assert f"{summary['accuracy_before']:.1f}%" in out and f"{summary['accuracy_after']:.1f}%" in out
+    assert "epoch 2/2" in err and "images/s" in err and "left" in err
+
+    assert command(f"source --data {{source}} --out {{tmp}}/s {small} --epochs 1 --preset paper")[0] == 0
+    assert (
+        command("adapt --model {tmp}/s --data {target} --out {tmp}/r/adapted --epochs 1 --overwrite")[0] == 0
+    )
+    assert command("predict --model {tmp}/r --data {target} --out {tmp}/new/p.csv")[0] == 0
+    assert list(predictions(tmp_path / "new/p.csv")[0]) == ["path", "label", "confidence"]
+    status, out, _ = command("evaluate --model {tmp}/r --data {tmp}/new/p.csv --json")
+    assert (status, json.loads(out)["accuracy"], json.loads(out)["mean_class_accuracy"]) == (0, 100, 100)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("source --data {tmp}/nowhere --out {tmp}/o", "does not exist"),
+        ("source --data {source} --out {model}", "--overwrite"),
+        ("source --data {source} --out {model}/config.json/o", "is a file"),
+        ("source --data {source} --out {tmp}/o --epochs 0", "at least 1"),
+        ("source --data {source} --out {tmp}/o --config {tmp}/no.yaml", "no.yaml"),
+        ("source --data {source} --out {tmp}/o --backbone {vit} --image-size 33", "patch size"),
+        ("source --data {source} --out {tmp}/o --backbone {model}", "--model"),
+        ("run --source {source} --target {tmp} --out {tmp}/o --backbone {vit}", "holds no images"),
+        ("adapt --model {tmp} --data {target} --out {tmp}/o", "holds no model"),
+        ("adapt --model {vit} --data {target} --out {tmp}/o", "--backbone"),
+        ("adapt --model {model} --data {target} --out {model} --overwrite", "never altered"),
+        ("adapt --model {model} --data {target} --out {tmp}/o --train-blocks 4", "3 blocks"),
+        ("adapt --model {model} --data {target} --out {tmp}/o --device cuda:99", "--device"),
+        ("adapt --model {model} --data {target} --out {tmp}/o --method magic", "audoformer"),
+        ("adapt --model {model} --data {target} --out {tmp}/o --backbone other", "cannot change"),
+        ("adapt --model {model} --data {target}/mug/mug_0.jpg --out {tmp}/o", "two images"),
+        ("evaluate --model {model} --data {target}/mug/mug_0.jpg", "predict"),
+        ("predict --model {model} --data {target} --out {tmp}", ".csv"),
+    ],
+)
+def test_wrong_input_gets_one_message_and_status_2(command, tmp_path, line, message):
+    status, out, err = command(line)
+    assert (status, out) == (2, "")
+    assert message in err and err.startswith("Error: ") and err.count("\n") == 1
+    assert not (tmp_path / "o").exists()
+
+
+def test_help_needs_no_torch():
+    script = "import sys; sys.modules['torch'] = None; from audoformer.cli import main; main()"
+    result = subprocess.run([sys.executable, "-c", script, "adapt", "--help"], capture_output=True, text=True)
+    assert result.returncode == 0
+    assert "train-blocks" in result.stdout and "holdout" not in result.stdout
+
+
+def test_doctor_says_what_runs_and_why_the_rest_does_not(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setitem(sys.modules, "faiss", None)
+    status, out, _ = command("doctor --device cpu")
+    lines = [" ".join(line.split()) for line in out.splitlines()]
+    assert status == 0
+    assert {"mmd cpu default", "mmd triton unavailable needs a CUDA device"} <= set(lines)
+    assert any(line.startswith("knn faiss unavailable") and "pip install" in line for line in lines)
+
+
+def test_the_demo_runs_on_two_sets_of_digits(command, tmp_path):
+    small = "--backbone {vit} --image-size 16 --train-blocks 1 --source-epochs 1 --epochs 1 --batch-size 512"
+    assert command("demo --out {tmp} " + small)[0] == 0
+    assert len(predictions(tmp_path / "adapted/predictions.csv")) == 1797
+    assert json.loads((tmp_path / "adapted/config.json").read_text())["settings"]["flip"] is False
+    for folder in write_digits(tmp_path / "again"):
+        assert sorted(child.name for child in folder.iterdir()) == list("0123456789")
+        for file in folder.glob("7/*.png"):
+            assert Image.open(file).getbbox() is not None
+            assert file.read_bytes() == (tmp_path / "data" / folder.name / "7" / file.name).read_bytes()

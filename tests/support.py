@@ -1,0 +1,68 @@
+"""Tiny random backbones and generated images."""
+
+import csv
+import json
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from audoformer.model.architecture import Architecture
+from audoformer.model.storage import new_model
+from audoformer.settings import Settings
+
+COLOURS = {"back_pack": (200, 60, 60), "bike": (60, 200, 60), "mug": (60, 60, 200)}
+CLASSES = sorted(COLOURS)
+TINY = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 3, "num_heads": 2}
+QUICK = {"device": "cpu", "precision": "fp32", "batch_size": 16, "quiet": True}
+
+
+def write_backbone(folder, name="vit_tiny_patch16_224", **arguments):
+    """A timm model folder with random weights, none of them zero or negligible."""
+    arguments = TINY | arguments
+    folder.mkdir(parents=True)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        state = Architecture(name, arguments).build().state_dict()
+        save_file({k: v + 0.05 * torch.randn_like(v) for k, v in state.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"architecture": name, "model_args": arguments}))
+    return folder
+
+
+def tiny_model(backbone, **settings):
+    return new_model(Settings(backbone=str(backbone), image_size=32, **settings), CLASSES)
+
+
+def write_images(root, counts=(12, 12, 12), seed=0, haze=0.0, tint=0.0):
+    """Class folders of noisy coloured pictures; `haze` washes them out, as a domain shift."""
+    random = np.random.default_rng(seed)
+    for (name, colour), count in zip(COLOURS.items(), counts, strict=True):
+        for number in range(count):
+            blotches = np.kron(random.normal(random.normal(0, tint, 3), 30, (5, 6, 3)), np.ones((8, 8, 1)))
+            pixels = (1 - haze) * (np.array(colour) + blotches) + haze * np.array([230, 200, 120])
+            (root / name).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(root / name / f"{name}_{number}.jpg")
+    return root
+
+
+def weights(run):
+    return load_file(run / "model.safetensors")
+
+
+def logged(run, event="step"):
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["event"] == event]
+
+
+def predictions(file):
+    with file.open(encoding="utf-8", newline="") as rows:
+        return list(csv.DictReader(rows))
+
+
+def assert_same_training(run, other, terms=("loss",), tolerance=1e-4):
+    """The two runs logged the same losses and ended on the same weights, up to rounding."""
+    curves = [[[line[term] for term in terms] for line in logged(folder)] for folder in (run, other)]
+    assert curves[0]
+    torch.testing.assert_close(*map(torch.tensor, curves), rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(weights(run), weights(other), rtol=tolerance, atol=tolerance)

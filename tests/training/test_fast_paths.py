@@ -1,0 +1,134 @@
+"""Every exact fast path trains as `--reference` does."""
+
+import pytest
+import torch
+
+import audoformer
+from audoformer.data.loaders import Preprocessing, open_loader
+from audoformer.model.storage import load_model
+from audoformer.reporting import Reporter
+from audoformer.settings import Settings
+from audoformer.training import hardware
+from audoformer.training.distributed import World
+from audoformer.training.feeds import PixelFeed, StateFeed
+from audoformer.training.runner import Runner
+from tests.support import QUICK, assert_same_training, logged
+
+EXACT = {"cached_views": 0, "live_banks": False}
+TERMS = ("loss", "im", "cst", "cmk")
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def adapt(tmp_path, source_model, confusing_images, monkeypatch):
+    monkeypatch.setattr("audoformer.training.loop._STEPS_BETWEEN_LOGS", 1)
+
+    def call(name, **settings):
+        summary = audoformer.adapt(
+            source_model, confusing_images, tmp_path / name, **QUICK | {"epochs": 2} | settings
+        )
+        return tmp_path / name, summary.backends
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"train_blocks": 1},
+        {"grad_checkpoint": True},
+        {"knn": "faiss"},
+        {"knn": "torch"},
+        {"compile": True, "train_blocks": 2},
+    ],
+    ids=str,
+)
+def test_exact_paths_follow_the_reference_step_by_step(adapt, settings):
+    if settings.get("knn") == "faiss":
+        pytest.importorskip("faiss")
+    torch._dynamo.utils.counters.clear()
+    reference, plain = adapt("reference", reference=True, train_blocks=settings.get("train_blocks"))
+    fast, backends = adapt("fast", **EXACT, **settings)
+    assert plain == {
+        "mmd": "reference",
+        "knn": "reference",
+        "loader": "torch",
+        "compile": False,
+        "precision": "fp32",
+    }
+    assert (backends["mmd"], backends["compile"]) == ("cpu", "compile" in settings)
+    assert len(logged(fast)) == 6 and any(line["cmk"] > 0 for line in logged(fast))
+    assert_same_training(fast, reference, TERMS)
+    # One graph trains and one classifies, though the batches have 13 and 12 images.
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == (2 if "compile" in settings else 0)
+
+
+@pytest.mark.parametrize("images_held", [0, 20])
+def test_the_cache_budget_changes_only_the_speed(adapt, images_held):
+    two_views = 2 * 2 * 17 * 32 * 4
+    whole, _ = adapt("whole", train_blocks=1)
+    part, backends = adapt("part", train_blocks=1, cache_gib=images_held * two_views / 2**30)
+    assert backends["loader"] == "torch"
+    assert_same_training(part, whole, TERMS)
+
+
+@pytest.fixture
+def parts(source_model, confusing_images):
+    model, _ = load_model(source_model)
+    preprocessing = Preprocessing(32, (0.5,) * 3, (0.5,) * 3)
+    paths = sorted(confusing_images.rglob("*.jpg"))
+    return model, open_loader("torch", paths, preprocessing, CPU, 0, Reporter(quiet=True))
+
+
+def test_cached_views_keep_to_the_budget_and_take_turns(parts):
+    model, loader = parts
+    model.backbone.train_last(1)
+    feed = StateFeed(loader, Settings(), 2, model.backbone, World(CPU), "fp32")
+    feed.fill(100_000, Reporter(quiet=True))
+    assert 90_000 < feed.cache.nbytes <= 100_000
+    batch = [torch.tensor([30, 0, 1, 31])]
+    centred, shifted = (model.backbone.frozen_state(next(loader.load(batch, view))) for view in feed.views)
+    even = (batch[0] % 2 == 0)[:, None, None, None]
+    torch.testing.assert_close(next(feed.inputs(batch, None)), centred)
+    torch.testing.assert_close(next(feed.inputs(batch, 0)), centred.where(even, shifted))
+    torch.testing.assert_close(next(feed.inputs(batch, 1)), shifted.where(even, centred))
+
+
+def test_a_labelling_pass_changes_no_buffer_and_restores_each_mode(parts):
+    model, loader = parts
+    model.train().adm.eval()
+    state = {key: value.clone() for key, value in model.state_dict().items()}
+    Runner(model, PixelFeed(loader, Settings()), World(CPU), "fp32").observe(
+        torch.arange(9), Reporter(quiet=True)
+    )
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert model.neck[1].training and not model.adm.norm1.training
+
+
+def test_mixed_precision_stays_near_fp32(adapt):
+    mixed, backends = adapt("mixed", precision="bf16", train_blocks=1, epochs=1)
+    full, _ = adapt("full", train_blocks=1, epochs=1)
+    assert backends["precision"] == "bf16"
+    assert logged(mixed)[0]["im"] != logged(full)[0]["im"]
+    assert logged(mixed)[0]["im"] == pytest.approx(logged(full)[0]["im"], abs=0.02)
+
+
+@pytest.mark.parametrize(("capability", "precision"), [((8, 6), "bf16"), ((7, 5), "fp16"), ((6, 1), "fp32")])
+def test_precision_goes_by_the_card(monkeypatch, capability, precision):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert hardware.choose_precision("auto", torch.device("cuda", 0)) == precision
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_precision_goes_by_the_processor(monkeypatch, native):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    assert hardware.choose_precision("auto", CPU) == ("bf16" if native else "fp32")
+
+
+def test_only_long_runs_on_a_working_gpu_compile_by_default(monkeypatch):
+    gpu = torch.device("cuda", 0)
+    assert not hardware.should_compile(Settings(), CPU, 1e18)
+    monkeypatch.setattr(hardware.ema_norm, "resolve_backend", lambda _: "triton")
+    assert [hardware.should_compile(Settings(), gpu, flops) for flops in (1e15, 1e17)] == [False, True]
+    assert not hardware.should_compile(Settings(compile=False), gpu, 1e17)
