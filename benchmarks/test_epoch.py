@@ -1,0 +1,152 @@
+"""One adaptation epoch with every block training, on random weights and generated photographs.
+
+A GPU runs ViT-B at 224. A CPU runs a model small enough to finish, through the same code.
+"""
+
+import copy
+import itertools
+import statistics
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
+
+from audoformer.data.loaders import Preprocessing
+from audoformer.methods.audoformer import AudoFormerMethod
+from audoformer.model.architecture import Architecture
+from audoformer.model.backbone import Backbone
+from audoformer.model.network import AudoFormer
+from audoformer.reporting import Reporter
+from audoformer.settings import resolve
+from audoformer.training import hardware
+from audoformer.training.distributed import World
+from audoformer.training.prepare import prepare_training
+from benchmarks.harness.memory import can_measure_memory, peak_mib
+from benchmarks.harness.timing import finished, median_seconds
+from benchmarks.timm_baseline import TimmTrainer
+
+BATCH = 64
+ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Scale:
+    name: str
+    timm_name: str
+    image_size: int
+    images: int
+
+    def __str__(self):
+        return f"{self.images:,} images, {self.name} at {self.image_size}, batch {BATCH}"
+
+
+SCALES = {
+    "cuda": Scale("ViT-B", "vit_base_patch16_224", 224, 24 * BATCH),
+    "cpu": Scale("ViT-Ti", "vit_tiny_patch16_224", 96, 3 * BATCH),
+}
+
+
+@pytest.fixture
+def case(device, tmp_path):
+    device, scale, random = hardware.choose_device(device.type), SCALES[device.type], np.random.default_rng(0)
+    paths = [tmp_path / f"{number}.jpg" for number in range(scale.images)]
+    for path in paths:  # 300 pixels square, as Office-31's amazon is
+        Image.fromarray(random.integers(0, 256, (20, 20, 3), dtype=np.uint8)).resize((300, 300)).save(path)
+    torch.manual_seed(0)
+    architecture = Architecture(scale.timm_name, {"img_size": scale.image_size})
+    preprocessing = Preprocessing(scale.image_size, (0.5,) * 3, (0.5,) * 3)
+    classes = [str(number) for number in range(31)]
+    model = AudoFormer(Backbone(architecture.build(), 0.99), architecture, preprocessing, classes)
+    return device, scale, model, paths
+
+
+class Ours:
+    def __init__(self, model, paths, device, **chosen):
+        method = AudoFormerMethod(copy.deepcopy(model), resolve(chosen), device, len(paths))
+        self.lines, self.epochs = [], itertools.count()
+        self.loop, _ = prepare_training(method, paths, World(device), Reporter(quiet=True), self.lines.append)
+        self.first_logits = self.loop.start()
+
+    def epoch(self):
+        list(self.loop.epoch(next(self.epochs)))
+
+    def latest(self, figure):
+        return statistics.median([line[figure] for line in self.lines if figure in line][-ROUNDS:])
+
+
+def epoch_seconds(trainer, device, rounds=ROUNDS):
+    trainer.epoch()  # compiles, and starts the workers
+    return median_seconds(finished(trainer.epoch, device), rounds)
+
+
+def step_flops(model, size, device):
+    model = copy.deepcopy(model).to(device)
+    model.adm.eval().requires_grad_(False)
+    with FlopCounterMode(display=False) as counter:
+        model.encode(torch.zeros(2, 3, size, size, device=device), False, None).sum().backward()
+    return counter.get_total_flops() * BATCH / 2
+
+
+def product_rate(device, dtype):
+    side = 8192 if device.type == "cuda" else 2048
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
+    return 2 * side**3 / median_seconds(finished(lambda: matrix @ matrix, device))
+
+
+def test_an_epoch(case, record):
+    device, scale, model, paths = case
+    on_gpu = device.type == "cuda"
+    dtype = hardware.DTYPES[hardware.choose_precision("auto", device)]
+    reference = Ours(model, paths, device, reference=True)
+    expected = reference.first_logits
+    close = {"rtol": 0, "atol": (1e-3 if dtype == torch.float32 else 5e-2) * expected.abs().max().item()}
+    theirs = {"`--reference`": epoch_seconds(reference, device, 1 if on_gpu else ROUNDS)}
+    del reference
+
+    timm = TimmTrainer(copy.deepcopy(model), paths, resolve({}), device, dtype, True)
+    torch.testing.assert_close(timm.observe().logits, expected, **close)
+    theirs["timm, autocast and `torch.compile`"] = epoch_seconds(timm, device)
+    del timm
+
+    hopper = on_gpu and torch.cuda.get_device_capability(device) >= (9, 0)
+    goals = dict(zip(theirs, (5 if hopper else 3.5, 1.4), strict=True))
+    for name, compiled in (("eager", False), ("compiled", True)):
+        ours = Ours(model, paths, device, compile=compiled)
+        torch.testing.assert_close(ours.first_logits, expected, **close)
+        seconds = epoch_seconds(ours, device)
+        for baseline, their_seconds in theirs.items():
+            goal = goals[baseline] if on_gpu and compiled else None
+            row = {"ours": seconds, "baseline": baseline, "theirs": their_seconds, "goal": goal}
+            record(device=device, table="epoch", case=f"{scale}, {name}", **row)
+
+    flops, rate = step_flops(model, scale.image_size, device), product_rate(device, dtype)
+    step = {"device": device, "table": "step", "case": f"a compiled step, {scale.name} at {scale.image_size}"}
+    record(
+        **step,
+        ours=BATCH / ours.latest("images_per_second"),
+        baseline="torch's matrix-product rate",
+        theirs=flops / rate,
+        goal=0.6 if on_gpu else None,
+        note=f"{flops / 1e9:,.0f} GFLOP; the rate is {rate / 1e9:,.0f} GFLOPS",
+    )
+    record(**step, ours=100 * ours.latest("data_wait"), unit="% waiting for data", limit=2)
+
+
+def test_memory_with_gradient_checkpointing(case, record):
+    device, scale, model, paths = case
+    if not can_measure_memory(device):
+        pytest.skip("cannot measure memory here")
+    peaks, losses = [], []
+    for checkpointed in (True, False):
+        trainer = Ours(model, paths[:BATCH], device, compile=False, grad_checkpoint=checkpointed)
+        peaks.append(peak_mib(trainer.epoch, device))
+        losses.append(trainer.latest("loss"))
+        del trainer
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    case = f"memory of a step with `--grad-checkpoint`, {scale.name} at {scale.image_size}"
+    record(
+        device=device, table="step", case=case, ours=peaks[0], baseline="without", theirs=peaks[1], unit="MiB"
+    )
