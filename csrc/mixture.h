@@ -43,7 +43,8 @@ struct Mixture {
   // True for the default bandwidths: each rate is twice the one before, and every offset is 1.
   const bool rates_double;
   std::vector<Gaussian> gaussians;
-  // Subtracted from each pair's value, which keeps the sums over x-x, y-y and x-y pairs small before they cancel.
+  // Subtracted from each pair's value, which keeps the sums over x-x, y-y and x-y pairs small before they
+  // cancel.
   float typical;
   // A row's value with itself, less `typical`.
   double at_zero = 0;

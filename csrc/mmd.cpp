@@ -22,7 +22,8 @@ const TileKernels* kernels_for(InstructionSet instruction_set) {
   return nullptr;
 }
 
-// One or all: OpenMP ends the spare threads of its pool when a team shrinks, and torch would start them again.
+// One or all: OpenMP ends the spare threads of its pool when a team shrinks, and torch would start them
+// again.
 int choose_threads(const MmdCall& call) {
   const double rows = call.x_rows + call.y_rows;
   return rows * rows * call.width < kLeastParallelWork ? 1 : std::max(call.threads, 1);

@@ -58,7 +58,8 @@ PooledRows::PooledRows(const MmdCall& call, int threads)
 
   const Mean mean = mean_of_counted_rows(call, threads);
   std::vector<BlockTotals> totals(blocks());
-  parallel_for(threads, blocks(), [&](int64_t index) { totals[index] = fill_block(call, mean, block(index)); });
+  parallel_for(threads, blocks(),
+               [&](int64_t index) { totals[index] = fill_block(call, mean, block(index)); });
   for (const BlockTotals& total : totals) {
     mean_squared_distance += 2 * total.squared_norms / std::max<int64_t>(mean.rows - 1, 1);
     diagonal_weight += total.diagonal_weight;

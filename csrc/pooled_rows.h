@@ -10,7 +10,8 @@
 namespace audoformer {
 
 struct Matrix {
-  Matrix(int64_t rows, int64_t columns) : length(columns), stride(row_stride(columns)), values(rows * stride) {}
+  Matrix(int64_t rows, int64_t columns)
+      : length(columns), stride(row_stride(columns)), values(rows * stride) {}
 
   float* row(int64_t index) { return values.at(index * stride); }
   const float* row(int64_t index) const { return values.at(index * stride); }

@@ -54,7 +54,8 @@ class DoublingRates {
       sum.value += gaussians_[index].weight * less_one;
       sum.steepness += gaussians_[index].steepness * exponential;
       less_one *= less_one + 2;
-      // Squaring doubles the relative error, and adding 1 loses a small value's digits: each where it is less.
+      // Squaring doubles the relative error, and adding 1 loses a small value's digits: each where it is
+      // less.
       exponential = index < kDefaultKernels / 2 ? less_one + 1 : exponential * exponential;
     }
     return sum;
@@ -125,7 +126,8 @@ inline void sum_columns(Tile& tile) {
   for (int64_t start = 0; start < tile.rows.size(); start += kLine) {
     for (int64_t column = 0; column < tile.columns.size(); column += kLanes) {
       Vector run{};
-      for (int64_t row = start; row < start + kLine; ++row) run += load(tile.pulls + row * tile.stride + column);
+      for (int64_t row = start; row < start + kLine; ++row)
+        run += load(tile.pulls + row * tile.stride + column);
       for (int lane = 0; lane < kLanes; ++lane) sums[column + lane] += run[lane];
     }
   }
@@ -158,7 +160,8 @@ void add_pulled_rows(const PooledRows& pooled, const Tile& tile, Side side, floa
       const Range patch = targets.within({target, target + kPatchRows});
       const Range sources = pooled.partners(patch).within(others);
       if (sources.empty()) continue;
-      const float* pulls = tile.pulls + (target - own.begin) * own_step + (sources.begin - others.begin) * other_step;
+      const float* pulls =
+          tile.pulls + (target - own.begin) * own_step + (sources.begin - others.begin) * other_step;
       multiply({pulls, own_step, other_step, pooled.features.row(sources.begin) + column, kLine, stride,
                 sums + target * stride + column, stride, sources.size(), true},
                patch.size(), columns);

@@ -37,7 +37,9 @@ inline void multiply_patch(const Product& product, int64_t first_column) {
     }
   }
 
+#ifndef __clang__  // Clang spills the AVX-512 patch when this loop is unrolled.
 #pragma GCC unroll 2
+#endif
   for (int64_t k = 0; k < depth; ++k) {
     Vector b_values[Vectors];
 #pragma GCC unroll 4
@@ -84,7 +86,8 @@ inline void multiply(const Product& product, int64_t rows, int64_t columns) {
   }
 }
 
-inline void transpose_quads(const float* source, int64_t source_stride, float* target, int64_t target_stride) {
+inline void transpose_quads(const float* source, int64_t source_stride, float* target,
+                            int64_t target_stride) {
   const Quad* in = reinterpret_cast<const Quad*>(source);
   Quad* out = reinterpret_cast<Quad*>(target);
   const int64_t in_step = source_stride / 4, out_step = target_stride / 4;

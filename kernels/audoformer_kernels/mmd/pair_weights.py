@@ -82,11 +82,13 @@ def _from_hard_labels(x_labels: Tensor, y_labels: Tensor, dtype: torch.dtype) ->
 
 def _from_class_weights(x_labels: Tensor, y_labels: Tensor, dtype: torch.dtype) -> PairWeights:
     classes = (x_labels if x_labels.ndim == 2 else y_labels).shape[1]
-    x_shares, x_counted, x_present = _class_shares(x_labels, classes, dtype)
-    y_shares, y_counted, y_present = _class_shares(y_labels, classes, dtype)
-    shared = (x_present & y_present).to(dtype)
+    # A rounded total tilts a whole column, which the gradient's cancellation magnifies. MPS has no float64.
+    widest = dtype if x_labels.is_mps else torch.float64
+    x_shares, x_counted, x_present = _class_shares(x_labels, classes, widest)
+    y_shares, y_counted, y_present = _class_shares(y_labels, classes, widest)
+    shared = (x_present & y_present).to(widest)
     coefficients = torch.cat([x_shares, -y_shares]) * (shared * shared.sum().clamp_min(1).rsqrt())
-    return PairWeights(coefficients.contiguous(), torch.cat([x_counted, y_counted]))
+    return PairWeights(coefficients.to(dtype).contiguous(), torch.cat([x_counted, y_counted]))
 
 
 def _class_shares(labels: Tensor, classes: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

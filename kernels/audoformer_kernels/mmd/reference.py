@@ -125,7 +125,8 @@ def _chunks(problem: _Problem) -> list[tuple[int, int]]:
 def _total_loss(problem: _Problem) -> Tensor:
     total = problem.rows.new_zeros(())
     for start, stop in _chunks(problem):
-        total += _chunk_loss(problem, start, stop)
+        # Not in place: compiled by torch 2.11, a Function loses the gradient of an output updated in place.
+        total = total + _chunk_loss(problem, start, stop)
     return total
 
 

@@ -89,7 +89,8 @@ int main() {
     for (int kind = 0; kind < kKinds; ++kind) {
       const std::vector<float> expected = run(shape, Kind(kind), kPortable);
       for (const InstructionSet instruction_set : {kAvx2, kAvx512}) {
-        if (audoformer_supports(instruction_set) && !agree(run(shape, Kind(kind), instruction_set), expected)) {
+        if (audoformer_supports(instruction_set) &&
+            !agree(run(shape, Kind(kind), instruction_set), expected)) {
           std::printf("instruction set %d is wrong for kind %d at width %d\n", instruction_set, kind,
                       static_cast<int>(shape.width));
           return 1;
