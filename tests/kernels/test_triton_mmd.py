@@ -5,7 +5,14 @@ import torch
 
 from audoformer_kernels.mmd import reference, triton_backend, triton_tiles
 from audoformer_kernels.mmd.pair_weights import pair_weights
-from audoformer_kernels.mmd.triton_tiles import LARGE, MEDIUM, SMALL, choose_splits
+from audoformer_kernels.mmd.triton_tiles import (
+    LARGE,
+    LARGE_NARROW,
+    MEDIUM,
+    MEDIUM_NARROW,
+    SMALL,
+    choose_splits,
+)
 from tests.kernels.placements import TRITON_DEVICE
 from tests.kernels.tolerance import assert_as_accurate_as_pytorch, largest_error
 
@@ -57,8 +64,9 @@ def leftovers_are_nan():
         (SMALL, 4, {"kind": "hard"}),
         (MEDIUM, 2, {"kind": "hard"}),
         (MEDIUM, 3, {"kind": "unbiased"}),
-        (MEDIUM, 1, {"kind": "soft", "bandwidths": [30.0, 100.0, 1000.0]}),
+        (MEDIUM_NARROW, 1, {"kind": "soft", "bandwidths": [30.0, 100.0, 1000.0]}),
         (LARGE, 1, {}),
+        (LARGE_NARROW, 2, {}),
     ],
 )
 def test_every_tile_with_ragged_rows_and_width(device, monkeypatch, tile, splits, settings):

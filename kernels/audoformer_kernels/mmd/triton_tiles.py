@@ -16,11 +16,14 @@ class Tile(NamedTuple):
     stages: int
 
 
-# Each is the largest that fits an RTX 3090's shared memory and, to within a few words, its registers.
+# Each fits an RTX 3090's shared memory. A narrow one stands in where the other would spill registers.
 SMALL = Tile(own=64, partners=32, columns=64, warps=4, stages=2)
 MEDIUM = Tile(own=128, partners=64, columns=32, warps=8, stages=3)
+MEDIUM_NARROW = MEDIUM._replace(columns=16, stages=4)
 LARGE = Tile(own=128, partners=128, columns=32, warps=8, stages=3)
+LARGE_NARROW = LARGE._replace(columns=16, stages=4)
 
+_AMPERE, _HOPPER = 8, 9
 _MANY_ROWS = 2048
 # Classes are bands on the diagonal, and most of a larger tile would miss a narrow one.
 _MANY_GROUPED_ROWS = 8192
@@ -32,10 +35,18 @@ _INTERPRETER_PROCESSORS = 8
 def choose_tile(rows: int, pairs: PairWeights, default_bandwidths: bool, device: torch.device) -> Tile:
     if rows < (_MANY_ROWS if pairs.order is None else _MANY_GROUPED_ROWS):
         return SMALL
-    if device.type == "cuda" and torch.cuda.get_device_properties(device).major < 8:
-        return SMALL  # Cards before Ampere lack the shared memory for the others.
-    # Loaded coefficients and a loop over bandwidths each need registers that the large tile cannot spare.
-    return LARGE if pairs.coefficients is None and default_bandwidths else MEDIUM
+    generation = _generation(device)
+    if generation < _AMPERE:
+        return SMALL  # Older cards lack the shared memory for the others.
+    if pairs.coefficients is None and default_bandwidths:
+        return LARGE if generation == _HOPPER else LARGE_NARROW
+    # Loaded coefficients and a loop over bandwidths each need registers that a large tile cannot spare.
+    many_coefficients = pairs.coefficients is not None and pairs.coefficients.shape[1] > 2
+    return MEDIUM_NARROW if many_coefficients else MEDIUM
+
+
+def _generation(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).major if device.type == "cuda" else _AMPERE
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,0 +1,76 @@
+"""Compiles every Triton configuration and prints a JSON report.
+
+python -m tests.kernels.triton_configurations 86 90
+"""
+
+import json
+import sys
+from functools import partial
+from unittest import mock
+
+import torch
+
+from audoformer_kernels.augment import triton_backend as augment
+from audoformer_kernels.ema_norm.ops import MAX_WIDTH
+from audoformer_kernels.mmd import triton_backend as mmd
+from audoformer_kernels.mmd import triton_tiles
+from audoformer_kernels.mmd.pair_weights import pair_weights
+from tests.kernels.offline_compiler import compile_launches
+
+
+def run_mmd(
+    rows, *, width=256, kind="plain", given=False, dtype=torch.float32, precision="highest", grad=True
+):
+    x = torch.empty(rows // 2, width, dtype=dtype)
+    labels = torch.zeros(len(x), dtype=torch.int64)
+    sides = {"hard": (labels, labels), "soft": (labels, torch.ones(len(x), 65))}.get(kind, (None, None))
+    pairs = pair_weights(x, x, *sides, kind == "unbiased", torch.float32)
+    numbers = torch.ones(3) if given else None
+    torch.set_float32_matmul_precision(precision)
+    mmd.loss_and_gradients(x, x, pairs, numbers, numbers, grad)
+
+
+def run_ema_norm(width, dtype, *, every_output=True):
+    x, weight = torch.empty(2, width, requires_grad=True), torch.empty(width)
+    outputs = torch.ops.audoformer.add_ema_norm(x, x.to(dtype), x, weight, weight, 0.9, 1e-6, dtype)
+    used = outputs if every_output else outputs[2:]
+    torch.autograd.grad(used, x, used)
+
+
+def run_augment(size, dtype):
+    images, zeros = torch.empty(2, 256, 256, 3, dtype=torch.uint8), torch.zeros(1, 2, dtype=torch.int64)
+    augment.crop_flip_normalise(
+        images, zeros[:, 0], zeros, zeros[:, 0].bool(), size, [1.0] * 3, [0.0] * 3, dtype
+    )
+
+
+CALLS = {
+    "mmd, small tile": partial(run_mmd, 128),
+    "mmd, small tile, labels": partial(run_mmd, 576, kind="hard"),
+    "mmd, small tile, soft, given bandwidths": partial(run_mmd, 128, kind="soft", given=True),
+    "mmd, small tile, unbiased, one bf16 column, no gradient": partial(
+        run_mmd, 4, width=1, kind="unbiased", dtype=torch.bfloat16, grad=False
+    ),
+    "mmd, medium tile, labels": partial(run_mmd, 8192, kind="hard"),
+    "mmd, medium tile, soft, given bandwidths": partial(run_mmd, 8192, kind="soft", given=True),
+    "mmd, large tile": partial(run_mmd, 8192),
+    "mmd, large tile, TF32 allowed": partial(run_mmd, 8192, precision="high"),
+    **{
+        f"ema_norm, width {width}": partial(run_ema_norm, width, torch.bfloat16)
+        for width in (100, 192, 384, 768, 1280, 4096, MAX_WIDTH)
+    },
+    "ema_norm, width 1, one output used": partial(run_ema_norm, 1, torch.float16, every_output=False),
+    "augment, fp32": partial(run_augment, 224, torch.float32),
+    "augment, bf16, odd size": partial(run_augment, 7, torch.bfloat16),
+}
+
+
+def report(name, capability):
+    with mock.patch.object(triton_tiles, "_generation", return_value=capability // 10):
+        kernels = compile_launches(CALLS[name], capability)
+    return [{"call": name, "capability": capability} | kernel for kernel in kernels]
+
+
+if __name__ == "__main__":
+    reports = [report(name, int(capability)) for capability in sys.argv[1:] for name in CALLS]
+    print(json.dumps([kernel for kernels in reports for kernel in kernels], indent=1))
