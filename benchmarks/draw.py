@@ -34,10 +34,10 @@ def fill_tables(page: str, rows: Sequence[Row]) -> str:
 
 
 def plot_speed_ups(rows: Sequence[Row], path: Path) -> None:
-    """A bar for each timing that has a goal, and a panel for each kind of hardware."""
+    """A bar for each timing whose goal is a speed-up, and a panel for each kind of hardware."""
     panels: dict[str, list[Row]] = {}
     for row in rows:
-        if row.unit == "s" and row.goal is not None and row.ratio is not None:
+        if row.unit == "s" and row.ratio is not None and (row.goal or 0) >= 1:
             panels.setdefault(row.hardware, []).append(row)
     heights = [1 + 0.5 * len(panel) for panel in panels.values()]
     figure = Figure(figsize=(9, sum(heights)), layout="constrained")

@@ -1,5 +1,6 @@
 """The registered torch op behind the fused back ends."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,13 +60,17 @@ def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Ten
 
 
 def _backward(
-    ctx: Any, upstream: Tensor | None, through_grad_x: Tensor | None, through_grad_y: Tensor | None
+    ctx: Any,
+    upstream: Tensor | None,
+    through_grad_x: Tensor | None,
+    through_grad_y: Tensor | None,
+    scale: Callable[[Tensor, Tensor], Tensor] = torch.mul,
 ) -> tuple[Tensor | None, ...]:
     if through_grad_x is not None or through_grad_y is not None:
         raise RuntimeError("the fused MMD has no second derivative; pass backend='reference'")
     # Autograd casts to the inputs' dtype after this, so a loss scale lifts fp16 gradients before they round.
     grad_x, grad_y = (
-        gradient * upstream if needed and upstream is not None else None
+        scale(gradient, upstream) if needed and upstream is not None else None
         for gradient, needed in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
     )
     return grad_x, grad_y, None, None, None, None, None, None, None
@@ -87,7 +92,15 @@ class _EagerAutograd(torch.autograd.Function):
         _save_gradients(ctx, arguments, output)
         return output
 
-    backward = staticmethod(_backward)
+    @staticmethod
+    def backward(ctx: Any, upstream: Any, through_x: Any, through_y: Any) -> tuple[Tensor | None, ...]:
+        # On the graph's last use the stored gradients can be scaled where they lie, with no second copy.
+        needed_again = (
+            torch.compiler.is_compiling()
+            or torch.is_grad_enabled()
+            or torch._C._autograd._get_current_graph_task_keep_graph()
+        )
+        return _backward(ctx, upstream, through_x, through_y, torch.mul if needed_again else Tensor.mul_)
 
 
 def fused_loss(

@@ -39,10 +39,10 @@ def test_one_side_may_be_constant_and_backward_may_run_twice(placement):
     case = make_case("hard").to(placement.device)
     expected = case.run(backend=placement.backend)[1]
     x = case.x.clone().requires_grad_()
-    loss = case.loss(x, case.y, backend=placement.backend)
+    loss = 4 * case.loss(x, case.y, backend=placement.backend)
     loss.backward(retain_graph=True)
     loss.backward()
-    assert torch.equal(x.grad, 2 * expected)
+    assert torch.equal(x.grad, 8 * expected)
 
 
 def test_a_second_derivative_of_the_fused_op_raises():
