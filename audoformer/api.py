@@ -9,13 +9,14 @@ from audoformer.analysis.metrics import Scores, score
 from audoformer.data.digits import write_digits
 from audoformer.data.image_set import ImageSet, Labels, open_images
 from audoformer.errors import InputError
+from audoformer.methods import refuse_ignored, without_ignored
 from audoformer.model.network import AudoFormer
 from audoformer.model.storage import load_model, model_folder, new_model, resize_model
 from audoformer.reporting import Reporter
-from audoformer.settings import DEMO, INHERITED, choose, resolve
+from audoformer.settings import DEMO, INHERITED, choose, given, resolve
 from audoformer.stages import Stage, predictions
 from audoformer.training.distributed import is_writer
-from audoformer.training.prepare import check_machine, classify, explaining_memory_errors
+from audoformer.training.prepare import check_machine, explaining_memory_errors, observe_images
 from audoformer.training.run_folder import Prediction, RunFolder, Summary, require_writable, write_predictions
 
 Location = str | Path
@@ -61,6 +62,7 @@ def adapt(
     resolved = resolve(chosen, {name: trained_with[name] for name in INHERITED if name in trained_with})
     if resolved.backbone != trained_with.get("backbone", resolved.backbone):
         raise InputError(f"The model's backbone is {trained_with['backbone']}, and `adapt` cannot change it.")
+    refuse_ignored(resolved.method, given(settings))
     resize_model(network, resolved.image_size)
     return Stage("adapt", resolved, folder, data, network.classes, quiet).run(network)
 
@@ -77,6 +79,9 @@ def run(
 ) -> RunSummary:
     """Train on `source` into `out`/source, then adapt to `target` into `out`/adapted."""
     resolved = resolve(choose(settings, config, "source", "adapt"))
+    refuse_ignored(resolved.method, given(settings))
+    if resolved.method == "audoformer" and not resolved.adm:
+        raise InputError("--no-adm cannot go with --method audoformer, which needs the ADM.")
     source_folder, adapted_folder = _stage_folders(out, overwrite)
     first = Stage("source", resolved, source_folder, source, None, quiet)
     second = Stage("adapt", resolved, adapted_folder, target, first.images.classes, quiet)
@@ -94,15 +99,16 @@ def demo(
 ) -> RunSummary:
     """A `run` from printed to handwritten digits, which are written to `out`/data."""
     chosen = DEMO | choose(settings, config, "source", "adapt")
+    refuse_ignored(resolve(chosen).method, given(settings))
     _stage_folders(out, overwrite)
     printed, handwritten = write_digits(Path(out).expanduser() / "data")
-    return run(printed, handwritten, out, overwrite=overwrite, quiet=quiet, **chosen)
+    return run(printed, handwritten, out, overwrite=overwrite, quiet=quiet, **without_ignored(chosen))
 
 
 def evaluate(model: Location, data: Location, *, quiet: bool = False, **settings: Any) -> Scores:
     """The model's accuracy on labelled images."""
     images, logits = _classify(model, data, settings, quiet, labels="required")
-    scores = score(logits.argmax(dim=1), images.labels)
+    scores = score(logits.argmax(dim=1), images.labels, images.classes)
     assert scores is not None
     return scores
 
@@ -144,4 +150,4 @@ def _classify(
     reporter = Reporter(quiet or not is_writer())
     with reporter.showing_bars(), explaining_memory_errors():
         images = open_images(data, network.classes, resolved.skip_bad, reporter, labels)
-        return images, classify(network, images.paths, resolved, reporter).cpu()
+        return images, observe_images(network, images.paths, resolved, reporter).logits.cpu()

@@ -78,7 +78,13 @@ class Settings:
         False, "Training", _ALL, "Leave out unreadable images, and list them, instead of stopping."
     )
 
-    method: str = _setting("audoformer", "Method", _ADAPT, "The adaptation method.", choices=("audoformer",))
+    method: str = _setting(
+        "audoformer",
+        "Method",
+        _TRAINING,
+        "audoformer, im, shot, shot++, gsfda or aad. Only gsfda changes the source stage.",
+    )
+    adm: bool = _setting(True, "Method", _SOURCE, "Train the auxiliary domain module.")
     label_smoothing: float = _setting(
         0.1, "Method", _SOURCE, "Label smoothing in the source stage.", at_least=0, below=1
     )
@@ -95,10 +101,16 @@ class Settings:
     centroid_momentum: float = _setting(
         0.0, "Method", _ADAPT, "Share of the previous centroids kept at a refresh.", at_least=0, below=1
     )
-    neighbours: int = _setting(
-        5, "Method", _ADAPT, "Easy images that vote on a hard image's label.", at_least=1, at_most=2048
+    neighbours: int | None = _setting(
+        None,
+        "Method",
+        _ADAPT,
+        "Nearest images that an image consults.",
+        at_least=1,
+        at_most=2048,
+        unset="the method's",
     )
-    temperature: float = _setting(0.07, "Method", _ADAPT, "Temperature of that vote.", above=0)
+    temperature: float = _setting(0.07, "Method", _ADAPT, "Temperature of the neighbour vote.", above=0)
     easy_samples: int = _setting(
         512, "Method", _ADAPT, "Easy features drawn from the bank for each step's MMD.", at_least=1
     )
@@ -137,6 +149,13 @@ class Settings:
         at_least=0,
         unset="a third of the device's",
     )
+    cache_dir: str | None = _setting(
+        None,
+        "Speed",
+        _TRAINING,
+        "A folder that keeps cached views for later runs on the same images.",
+        unset="none",
+    )
     grad_checkpoint: bool = _setting(
         False, "Speed", _TRAINING, "Recompute activations in the backward pass, to fit a small card."
     )
@@ -173,6 +192,7 @@ _REFERENCE: dict[str, Any] = {
     "knn": "auto",
     "cached_views": 0,
     "live_banks": False,
+    "cache_dir": None,
 }
 
 
@@ -195,14 +215,19 @@ def names_for(*jobs: Job) -> list[str]:
     return [name for name, setting in SETTINGS.items() if set(jobs) & set(setting.metadata["jobs"])]
 
 
-def choose(given: Mapping[str, Any], config: str | Path | None, *jobs: Job) -> dict[str, Any]:
+def given(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """None stands for a setting that was left out."""
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def choose(settings: Mapping[str, Any], config: str | Path | None, *jobs: Job) -> dict[str, Any]:
     """What the user asked for: keywords over the config file.
 
     A keyword that none of the jobs reads is an error. A file may serve several commands, so its other
     keys are checked and dropped.
     """
     used = names_for(*jobs)
-    keywords = {name: _checked(name, value) for name, value in given.items() if value is not None}
+    keywords = {name: _checked(name, value) for name, value in given(settings).items()}
     from_file = _read_config(Path(config)) if config is not None else {}
     if jobs == _SOURCE:
         for layer in (keywords, from_file):

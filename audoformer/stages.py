@@ -10,7 +10,7 @@ from torch import Tensor
 from audoformer.analysis.metrics import score
 from audoformer.data.image_set import ImageSet, open_images
 from audoformer.errors import InputError
-from audoformer.methods import ADAPTATIONS
+from audoformer.methods import adaptation
 from audoformer.methods.base import Method
 from audoformer.methods.source import SourceTraining
 from audoformer.model.network import AudoFormer
@@ -37,6 +37,7 @@ class Stage:
         self.job = job
         self.settings = settings
         self.folder = folder
+        self._adaptation = adaptation(settings.method)
         self.reporter = Reporter(quiet or not is_writer())
         self.world = World.join(check_machine(settings))
         with self.reporter.showing_bars():
@@ -49,12 +50,12 @@ class Stage:
         started = time.perf_counter() - self._seconds_opening
         images, reporter, world = self.images, self.reporter, self.world
         model.backbone.train_last(self.settings.train_blocks)
+        with reporter.relaying_warnings():
+            method = self._method(model)
         doing = "Training on" if self.job == "source" else "Adapting to"
         reporter.say(f"{doing} {len(images.paths):,} images, {len(model.classes)} classes, on {world.device}")
         self.folder.start()
         with reporter.showing_bars(), explaining_memory_errors():
-            with reporter.relaying_warnings():
-                method = self._method(model)
             loop, backends = prepare_training(method, images.paths, world, reporter, self.folder.log)
             before, after = (logits.cpu() for logits in loop.run())
 
@@ -77,13 +78,12 @@ class Stage:
 
     def _method(self, model: AudoFormer) -> Method:
         if self.job == "source":
-            return SourceTraining(model, self.settings, self.world.device, self.images.labels)
-        return ADAPTATIONS[self.settings.method](
-            model, self.settings, self.world.device, len(self.images.paths)
-        )
+            training = self._adaptation.source_stage or SourceTraining
+            return training(model, self.settings, self.world.device, self.images.labels)
+        return self._adaptation(model, self.settings, self.world.device, len(self.images.paths))
 
     def _accuracies(self, before: Tensor, after: Tensor, labels: Tensor) -> dict[str, Any]:
-        old, new = (score(logits.argmax(dim=1), labels) for logits in (before, after))
+        old, new = (score(logits.argmax(dim=1), labels, self.images.classes) for logits in (before, after))
         if self.job == "source" and new is None:
             self.reporter.warn("No source image was held out, so the last epoch is kept, unscored.")
         if self.job == "adapt" and old and new and new.accuracy < old.accuracy:
@@ -93,7 +93,7 @@ class Stage:
             )
         return {
             f"{name}_{moment}": getattr(scores, name) if scores else None
-            for name in ("accuracy", "mean_class_accuracy")
+            for name in ("accuracy", "mean_class_accuracy", "class_accuracy")
             for moment, scores in (("before", old), ("after", new))
         }
 

@@ -4,6 +4,7 @@ It borrows our losses and labelling, fused MMD included, which only makes it har
 """
 
 import os
+from functools import partial
 
 import torch
 from PIL import Image
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from audoformer.methods.audoformer import AudoFormerMethod
+from audoformer.methods.base import Step
 from audoformer.model.network import Outputs
 
 
@@ -100,7 +102,8 @@ class TimmTrainer:
         self.method.refresh(0, self.observe)
         self.model.train().adm.eval()
         for images, indices in self.training:
-            losses = self.method.losses(self.outputs(images), indices.to(self.device, non_blocking=True))
+            indices = indices.to(self.device, non_blocking=True)
+            losses = self.method.losses(Step(indices, 0.0, partial(self.outputs, images), None))
             losses["loss"].backward()
             self.optimiser.step()
             self.optimiser.zero_grad()

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from audoformer.methods.base import Step
 from audoformer.model.architecture import Architecture
 from audoformer.model.storage import new_model
 from audoformer.settings import Settings
@@ -44,6 +45,16 @@ def write_images(root, counts=(12, 12, 12), seed=0, haze=0.0, tint=0.0):
             (root / name).mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(root / name / f"{name}_{number}.jpg")
     return root
+
+
+def at_angles(*degrees):
+    radians = torch.tensor(degrees).deg2rad()
+    return torch.stack([radians.cos(), radians.sin()], dim=1)
+
+
+def step_on(outputs, indices=None, progress=0.0):
+    indices = torch.arange(len(outputs.logits)) if indices is None else torch.tensor(indices)
+    return Step(indices, progress, lambda: outputs, None)
 
 
 def weights(run):

@@ -179,5 +179,6 @@ def test_the_callers_random_state_is_left_alone(tmp_path, backbone, source_image
 
 
 def test_mean_class_accuracy_shows_what_a_skewed_split_hides():
-    scores = score(torch.zeros(101, dtype=torch.long), torch.tensor([0] * 90 + [2] * 10 + [-1]))
+    scores = score(torch.zeros(101, dtype=torch.long), torch.tensor([0] * 90 + [2] * 10 + [-1]), CLASSES)
     assert (scores.accuracy, scores.mean_class_accuracy, scores.labelled_images) == (90, 50, 100)
+    assert scores.class_accuracy == {"back_pack": 100, "mug": 0}

@@ -8,6 +8,7 @@ LAYERS = [
     {"__main__"},
     {"cli"},
     {"__init__"},
+    {"experiments"},
     {"api"},
     {"stages"},
     {"training", "analysis"},

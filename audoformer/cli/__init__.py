@@ -3,8 +3,11 @@
 import os
 import sys
 
+from audoformer.cli import experiments
 from audoformer.cli.commands import app
 from audoformer.errors import InputError, TrainingError
+
+app.add_typer(experiments.app)
 
 
 def main(arguments: list[str] | None = None) -> None:

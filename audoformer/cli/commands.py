@@ -9,7 +9,7 @@ import typer
 
 import audoformer
 from audoformer.cli import tables
-from audoformer.cli.options import with_settings
+from audoformer.cli.options import Config, Images, Labelled, Model, Out, Overwrite, path_option, with_settings
 from audoformer.settings import DEMO, INHERITED
 
 app = typer.Typer(
@@ -20,18 +20,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-def _path(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, show_default=False, readable=False)
-
-
-Labelled = Annotated[Path, _path("DATA", "Labelled images: a folder of class folders, a list or a CSV.")]
-Images = Annotated[Path, _path("DATA", "Images: a folder, a list or a CSV. Labels are not needed.")]
-Model = Annotated[Path, _path("RUN", "The --out folder of an earlier run.")]
-Out = Annotated[Path, _path("RUN", "The folder to write.")]
-Config = Annotated[Path | None, _path("FILE", "A YAML file of settings. Flags win over it.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a run that --out already holds.")]
 
 
 @app.command()
@@ -101,7 +89,10 @@ def evaluate(
 @app.command()
 @with_settings("predict")
 def predict(
-    model: Model, data: Images, out: Annotated[Path, _path("FILE.csv", "The file to write.")], **settings: Any
+    model: Model,
+    data: Images,
+    out: Annotated[Path, path_option("FILE.csv", "The file to write.")],
+    **settings: Any,
 ) -> None:
     """Write a class and a confidence for every image."""
     print(f"Wrote {len(audoformer.predict(model, data, out, **settings)):,} predictions to {out}")

@@ -1,7 +1,8 @@
-"""Turns settings into flags."""
+"""The options that commands share, and settings as flags."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -11,7 +12,23 @@ from audoformer.settings import SETTINGS, Job, described, flag, names_for, value
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
-def with_settings(*jobs: Job, defaults: Mapping[str, Any] | None = None) -> Callable[[Command], Command]:
+def path_option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False, readable=False)
+
+
+Labelled = Annotated[
+    Path, path_option("DATA", "Labelled images: a folder of class folders, a list or a CSV.")
+]
+Images = Annotated[Path, path_option("DATA", "Images: a folder, a list or a CSV. Labels are not needed.")]
+Model = Annotated[Path, path_option("RUN", "The --out folder of an earlier run.")]
+Out = Annotated[Path, path_option("RUN", "The folder to write.")]
+Config = Annotated[Path | None, path_option("FILE", "A YAML file of settings. Flags win over it.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a run that --out already holds.")]
+
+
+def with_settings(
+    *jobs: Job, defaults: Mapping[str, Any] | None = None, without: Collection[str] = ()
+) -> Callable[[Command], Command]:
     """Give a command's `**settings` a flag for each setting of these jobs. One left out arrives as None.
 
     `defaults` replaces the default that the help shows.
@@ -19,7 +36,9 @@ def with_settings(*jobs: Job, defaults: Mapping[str, Any] | None = None) -> Call
 
     def decorate(command: Command) -> Command:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
-        parameters = own + [_parameter(name, jobs, defaults or {}) for name in names_for(*jobs)]
+        parameters = own + [
+            _parameter(name, jobs, defaults or {}) for name in names_for(*jobs) if name not in without
+        ]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -38,7 +57,7 @@ def _parameter(name: str, jobs: tuple[Job, ...], defaults: Mapping[str, Any]) ->
         *flags,
         help=described(name),
         show_default=("on" if default else "off") if isinstance(default, bool) else str(default),
-        metavar={int: "N", float: "X", str: "NAME"}.get(kind),
+        metavar="DIR" if name.endswith("_dir") else {int: "N", float: "X", str: "NAME"}.get(kind),
         rich_help_panel=rules["group"],
     )
     annotation: Any = Annotated[kind | None, option]

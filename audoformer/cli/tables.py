@@ -1,6 +1,7 @@
 """The closing tables."""
 
 import os
+from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from rich.table import Column, Table
 if TYPE_CHECKING:
     from audoformer.analysis.metrics import Scores
     from audoformer.api import RunSummary
+    from audoformer.experiments.tables import Table as Results
     from audoformer.training.doctor import Finding
     from audoformer.training.run_folder import Summary
 
@@ -58,6 +60,15 @@ def print_scores(scores: "Scores") -> None:
     table.add_row("accuracy", f"{scores.accuracy:.1f}%")
     table.add_row("mean class accuracy", f"{scores.mean_class_accuracy:.1f}%")
     _print(table)
+
+
+def print_experiment(results: "Iterable[Results]", out: Path) -> None:
+    for result in results:
+        table = Table(*result.heading, box=box.SIMPLE)
+        for row in result.text_rows():
+            table.add_row(*row)
+        _print(result.title, table)
+    _print(f"Tables: {out}")
 
 
 def print_diagnosis(findings: "list[Finding]") -> None:

@@ -18,7 +18,7 @@ class Stream(IntEnum):
     ORDER = 0
     CROPS = 1
     HOLDOUT = 2
-    EASY_ROWS = 3
+    METHOD = 3
 
 
 def generator(seed: int, stream: Stream, counter: int = 0) -> np.random.Generator:

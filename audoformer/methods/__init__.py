@@ -1,6 +1,42 @@
 """What the training loop trains towards: the source stage, and the adaptation methods."""
 
-from audoformer.methods.audoformer import AudoFormerMethod
-from audoformer.methods.base import Adaptation
+import importlib
+import pkgutil
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-ADAPTATIONS: dict[str, type[Adaptation]] = {"audoformer": AudoFormerMethod}
+from audoformer.errors import InputError
+from audoformer.methods.base import Adaptation
+from audoformer.settings import Settings, flag
+
+# Found by looking, so that a new method is one new file.
+ADAPTATIONS: dict[str, type[Adaptation]] = {
+    method.name: method
+    for module in pkgutil.iter_modules(__path__)
+    for method in vars(importlib.import_module(f"{__name__}.{module.name}")).values()
+    if isinstance(method, type) and issubclass(method, Adaptation) and "name" in vars(method)
+}
+
+
+def adaptation(name: str) -> type[Adaptation]:
+    if name not in ADAPTATIONS:
+        raise InputError(f"--method must be one of {', '.join(ADAPTATIONS)}, not '{name}'.")
+    return ADAPTATIONS[name]
+
+
+def _ignored_by(name: str) -> set[str]:
+    """The settings that other methods read and this one does not."""
+    return {setting for method in ADAPTATIONS.values() for setting in method.reads} - set(
+        adaptation(name).reads
+    )
+
+
+def without_ignored(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """`chosen`, less the settings that its method ignores."""
+    ignored = _ignored_by(chosen.get("method", Settings.method))
+    return {setting: value for setting, value in chosen.items() if setting not in ignored}
+
+
+def refuse_ignored(name: str, settings: Iterable[str]) -> None:
+    if ignored := sorted(_ignored_by(name).intersection(settings)):
+        raise InputError(f"{flag(ignored[0])} has no effect on --method {name}.")

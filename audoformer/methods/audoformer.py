@@ -2,46 +2,62 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from audoformer.data.sampling import Stream, generator
 from audoformer.data.transfer import to_device
-from audoformer.methods.banks import as_bank_rows, write_rows
-from audoformer.methods.base import Adaptation, Observe
+from audoformer.errors import InputError
+from audoformer.methods.banks import write_rows
+from audoformer.methods.base import Adaptation, Observe, Step
 from audoformer.methods.losses import both_cross_entropies, information_maximisation
 from audoformer.methods.pseudo_labels import Labeller, PseudoLabels
-from audoformer.model.network import AudoFormer, Outputs
+from audoformer.model.network import AudoFormer
 from audoformer.settings import Settings
 from audoformer_kernels import cmk_mmd, knn, mmd
 
+_NEIGHBOURS = 5
+
 
 class AudoFormerMethod(Adaptation):
-    banks: Outputs
+    name = "audoformer"
+    title = "AudoFormer"
+    reads = (
+        "alpha",
+        "beta",
+        "centroid_momentum",
+        "neighbours",
+        "temperature",
+        "easy_samples",
+        "knn",
+        "live_banks",
+    )
     pseudo: PseudoLabels
 
     def __init__(self, model: AudoFormer, settings: Settings, device: torch.device, count: int) -> None:
         super().__init__(model, settings, device, count)
+        if not model.has_adm:
+            raise InputError("This model was trained with --no-adm, and --method audoformer needs the ADM.")
         self.backends["knn"] = (
             "reference" if settings.reference else knn.resolve_backend(device, settings.knn)
         )
         if settings.beta:
             self.backends["mmd"] = "reference" if settings.reference else mmd.resolve_backend(device)
         self.labeller = Labeller(
-            settings.centroid_momentum, settings.neighbours, settings.temperature, self.backends["knn"]
+            settings.centroid_momentum,
+            settings.neighbours or _NEIGHBOURS,
+            settings.temperature,
+            self.backends["knn"],
         )
 
-    def frozen(self) -> list[nn.Module]:
-        return [self.model.classifier, self.model.adm]
-
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
-        if epoch == 0 or not self.settings.live_banks:
-            self.banks = as_bank_rows(observe())
+        self.fill_banks(epoch, observe)
         self.pseudo = self.labeller(self.banks)
         self._easy_rows = self.pseudo.easy.nonzero()[:, 0].cpu().numpy()
-        self._random = generator(self.settings.seed, Stream.EASY_ROWS, epoch)
+        self._random = generator(self.settings.seed, Stream.METHOD, epoch)
         return {"easy_share": len(self._easy_rows) / len(self.trained)}
 
-    def losses(self, outputs: Outputs, indices: Tensor) -> dict[str, Tensor]:
+    def losses(self, step: Step) -> dict[str, Tensor]:
+        outputs, indices = step.forward(), step.indices
         labels = self.pseudo.labels[indices]
         terms = {"im": information_maximisation(outputs.logits), "cst": both_cross_entropies(outputs, labels)}
         loss = terms["im"] + self.settings.alpha * terms["cst"]

@@ -2,18 +2,37 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from audoformer.methods.banks import as_bank_rows
 from audoformer.model.network import AudoFormer, Outputs
 from audoformer.settings import Settings
+
+if TYPE_CHECKING:
+    from audoformer.methods.source import SourceTraining
 
 Observe = Callable[[], Outputs]
 """The model's outputs for the method's `watched` images, in eval mode and without augmentation."""
 
 
+class Step(NamedTuple):
+    """One whole batch, however many processes share it."""
+
+    indices: Tensor
+    progress: float
+    """The share of all steps that came before this one."""
+    forward: Callable[..., Outputs]
+    """`forward()` runs the model on the batch, and `forward(images)` on as many other images."""
+    pixels: Callable[[], Tensor]
+    """The batch's images, for a method that `needs_pixels`."""
+
+
 class Method(ABC):
+    needs_pixels: ClassVar[bool] = False
+    """Whether it makes images of its own, which rules out cached views."""
     trained: Tensor
     """Indices of the images to train on."""
     watched: Tensor
@@ -24,18 +43,20 @@ class Method(ABC):
         self.settings = settings
         self.device = device
         self.backends: dict[str, str] = {}
-        """The back ends of the ops that have run."""
+        """The back ends of the ops that it runs."""
+        self.own_parameters: list[nn.Parameter] = []
+        """Trained beside the model's, and not saved."""
 
     def frozen(self) -> list[nn.Module]:
         """Modules that keep their weights and their BatchNorm statistics."""
         return []
 
-    @abstractmethod
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
         """Called before each epoch. Returns figures for the log."""
+        return {}
 
     @abstractmethod
-    def losses(self, outputs: Outputs, indices: Tensor) -> dict[str, Tensor]:
+    def losses(self, step: Step) -> dict[str, Tensor]:
         """The scalar to minimise, as "loss", and its terms for the log. Must not wait for the device."""
 
     def finish(self, observe: Observe) -> Outputs:
@@ -46,7 +67,25 @@ class Method(ABC):
 class Adaptation(Method):
     """A method for the target images. It is told how many there are, and never their labels."""
 
+    name: ClassVar[str]
+    """For --method."""
+    title: ClassVar[str]
+    """For tables."""
+    reads: ClassVar[tuple[str, ...]] = ()
+    """The settings that it reads and some other method does not."""
+    source_stage: ClassVar["type[SourceTraining] | None"] = None
+    """Its own source stage, if the usual one will not do."""
+    banks: Outputs
+
     def __init__(self, model: AudoFormer, settings: Settings, device: torch.device, count: int) -> None:
         super().__init__(model, settings, device)
         self.trained = self.watched = torch.arange(count)
         self.epochs = settings.epochs
+
+    def frozen(self) -> list[nn.Module]:
+        return [self.model.classifier, self.model.adm, self.model.masks]
+
+    def fill_banks(self, epoch: int, observe: Observe) -> None:
+        """From a pass over the images, unless the steps have kept them current."""
+        if epoch == 0 or not self.settings.live_banks:
+            self.banks = as_bank_rows(observe())

@@ -1,18 +1,24 @@
 """The losses that are not kernels."""
 
-import math
-
 import torch.nn.functional as F
 from torch import Tensor
 
 from audoformer.model.network import Outputs
 
 
+def entropy(logits: Tensor) -> Tensor:
+    """Of each row's softmax."""
+    log_p = logits.log_softmax(dim=-1)
+    return -(log_p.exp() * log_p).sum(dim=-1)
+
+
+def entropy_of_mean(logits: Tensor) -> Tensor:
+    return entropy(logits.log_softmax(dim=1).logsumexp(dim=0))
+
+
 def information_maximisation(logits: Tensor) -> Tensor:
-    """The mean entropy of the predictions, minus the entropy of their mean (Equation 10)."""
-    log_p = logits.log_softmax(dim=1)
-    log_mean = log_p.logsumexp(dim=0) - math.log(len(logits))
-    return (log_mean.exp() * log_mean).sum() - (log_p.exp() * log_p).sum(dim=1).mean()
+    """Sure of each image, and diverse over the batch (Equation 10)."""
+    return entropy(logits).mean() - entropy_of_mean(logits)
 
 
 def both_cross_entropies(outputs: Outputs, labels: Tensor, smoothing: float = 0.0) -> Tensor:

@@ -1,10 +1,11 @@
 """The source stage: supervised training, with the classifier distilled into the ADM."""
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from audoformer.data.sampling import split_by_class
-from audoformer.methods.base import Method, Observe
+from audoformer.methods.base import Method, Observe, Step
 from audoformer.methods.losses import both_cross_entropies, self_distillation
 from audoformer.model.network import AudoFormer, Outputs
 from audoformer.settings import Settings
@@ -20,12 +21,23 @@ class SourceTraining(Method):
         self._labels = labels.to(device)
         self._best_accuracy = -1.0
 
+    def frozen(self) -> list[nn.Module]:
+        return [] if self.model.has_adm else [self.model.adm]
+
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
         return self._keep_if_best(observe()) if epoch > 0 and len(self.watched) else {}
 
-    def losses(self, outputs: Outputs, indices: Tensor) -> dict[str, Tensor]:
-        supervised = both_cross_entropies(outputs, self._labels[indices], self.settings.label_smoothing)
-        distillation = self_distillation(outputs)
+    def losses(self, step: Step) -> dict[str, Tensor]:
+        return self.supervised_losses(step.forward(), self._labels[step.indices])
+
+    def supervised_losses(self, outputs: Outputs, labels: Tensor) -> dict[str, Tensor]:
+        smoothing = self.settings.label_smoothing
+        if not self.model.has_adm:
+            return {"loss": F.cross_entropy(outputs.logits, labels, label_smoothing=smoothing)}
+        supervised, distillation = (
+            both_cross_entropies(outputs, labels, smoothing),
+            self_distillation(outputs),
+        )
         return {"loss": supervised + distillation, "ce": supervised, "kd": distillation}
 
     def finish(self, observe: Observe) -> Outputs:

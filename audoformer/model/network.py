@@ -37,6 +37,21 @@ class WeightNormLinear(nn.Module):
         return F.linear(features, self.magnitude * F.normalize(self.direction, dim=1), self.bias)
 
 
+class DomainMasks(nn.Module):
+    """G-SFDA's nearly binary masks on the feature. Predictions go through the target's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embeddings = nn.Parameter(torch.zeros(2, FEATURE_WIDTH))
+
+    def gates(self) -> Tensor:
+        """The source's mask and the target's."""
+        return (100 * self.embeddings).sigmoid()
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features * self.gates()[1]
+
+
 class AudoFormer(nn.Module):
     """An image classifier. Called on a batch from `preprocess`, it gives a logit for each of `classes`."""
 
@@ -46,18 +61,22 @@ class AudoFormer(nn.Module):
         architecture: Architecture,
         preprocessing: Preprocessing,
         classes: Sequence[str],
+        has_adm: bool = True,
     ) -> None:
         super().__init__()
         self.architecture = architecture
         self.preprocessing = preprocessing
         self.classes = list(classes)
+        self.has_adm = has_adm
+        """False if the ADM is left untrained, as in the ablation."""
         self.backbone = backbone
         self.adm = AuxiliaryDomainModule(backbone.width, len(classes))
         self.neck = nn.Sequential(nn.Linear(backbone.width, FEATURE_WIDTH), nn.BatchNorm1d(FEATURE_WIDTH))
+        self.masks: nn.Module = nn.Identity()
         self.classifier = WeightNormLinear(FEATURE_WIDTH, len(classes))
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.classifier(self.neck(self.backbone(images)[0]))
+        logits: Tensor = self.classifier(self.masks(self.neck(self.backbone(images)[0])))
         return logits
 
     def preprocess(self, image: Image.Image) -> Tensor:
@@ -76,4 +95,4 @@ class AudoFormer(nn.Module):
             [self.backbone.width, FEATURE_WIDTH, len(self.classes)], dim=1
         )
         features = self.neck(pooled)
-        return Outputs(features, self.classifier(features), aux_features, aux_logits)
+        return Outputs(features, self.classifier(self.masks(features)), aux_features, aux_logits)

@@ -15,7 +15,7 @@ from audoformer.data.loaders.base import Preprocessing
 from audoformer.errors import InputError
 from audoformer.model.architecture import Architecture
 from audoformer.model.backbone import Backbone
-from audoformer.model.network import AudoFormer
+from audoformer.model.network import AudoFormer, DomainMasks
 from audoformer.model.pretrained import load_pretrained
 from audoformer.settings import Settings
 
@@ -32,7 +32,7 @@ def new_model(settings: Settings, classes: Sequence[str]) -> AudoFormer:
         backbone.resize(settings.image_size, pretrained.antialias_positions)
         torch.default_generator.manual_seed(settings.seed)
         preprocessing = Preprocessing(settings.image_size, pretrained.mean, pretrained.std)
-        return AudoFormer(backbone, pretrained.architecture, preprocessing, classes)
+        return AudoFormer(backbone, pretrained.architecture, preprocessing, classes, settings.adm)
 
 
 def resize_model(model: AudoFormer, image_size: int) -> None:
@@ -66,6 +66,8 @@ def save_model(model: AudoFormer, settings: Mapping[str, Any], folder: Path) -> 
             "timm_name": model.architecture.name,
             "arguments": arguments,
             "attention_decay": model.backbone.decay,
+            "adm": model.has_adm,
+            "domain_masks": isinstance(model.masks, DomainMasks),
         },
         "class_names": model.classes,
         "preprocessing": asdict(model.preprocessing),
@@ -102,7 +104,11 @@ def load_model(folder: Path) -> tuple[AudoFormer, dict[str, Any]]:
         preprocessing = Preprocessing(pixels["image_size"], tuple(pixels["mean"]), tuple(pixels["std"]))
         with torch.device("meta"):
             backbone = Backbone(architecture.build(), stored["attention_decay"])
-            model = AudoFormer(backbone, architecture, preprocessing, config["class_names"])
+            model = AudoFormer(
+                backbone, architecture, preprocessing, config["class_names"], stored.get("adm", True)
+            )
+            if stored.get("domain_masks"):
+                model.masks = DomainMasks()
         # Copied, because the file's tensors are mapped and it may be replaced while they are in use.
         model.load_state_dict({k: v.clone() for k, v in load_file(folder / WEIGHTS).items()}, assign=True)
         return model.eval(), dict(config["settings"])

@@ -12,8 +12,9 @@ from audoformer.data.transfer import to_device
 from audoformer.model.backbone import Backbone
 from audoformer.reporting import Reporter
 from audoformer.settings import Settings
-from audoformer.training.distributed import World
+from audoformer.training.distributed import World, is_writer
 from audoformer.training.hardware import autocast
+from audoformer.training.view_shelf import ViewShelf, view_name
 
 
 class PixelFeed:
@@ -64,15 +65,24 @@ class StateFeed(PixelFeed):
         if held == 0:
             return
         self.cache = self.cache.new_empty((len(self.views), held, *shape))
-        batches = even_batches(torch.arange(held), self.settings.batch_size)
-        own = [world.share(indices, math.ceil(len(indices) / world.size))[0] for indices in batches]
-        work = (
-            (cache, indices, images)
-            for cache, crops in zip(self.cache, self.views, strict=True)
-            for indices, images in zip(batches, self.loader.load(own, crops), strict=True)
-        )
-        for cache, indices, images in reporter.track(work, "Caching views", len(self.views) * len(batches)):
-            cache[int(indices[0]) : int(indices[-1]) + 1] = world.gather(self._state(images))[: len(indices)]
+        shelf = None if self.settings.cache_dir is None else ViewShelf(self.settings.cache_dir)
+        for number, (cache, crops) in enumerate(zip(self.cache, self.views, strict=True), 1):
+            name = view_name(self.backbone, self.loader, crops, held, self.precision) if shelf else ""
+            # The processes compute a view together, so either all read it or none does.
+            if shelf and world.least(shelf.read(name, cache)):
+                continue
+            self._compute(cache, crops, reporter, f"Caching view {number} of {len(self.views)}")
+            if shelf and is_writer():
+                shelf.write(name, cache, reporter)
+
+    def _compute(self, cache: Tensor, crops: Crops, reporter: Reporter, description: str) -> None:
+        batches = even_batches(torch.arange(len(cache)), self.settings.batch_size)
+        own = [self.world.share(indices, math.ceil(len(indices) / self.world.size))[0] for indices in batches]
+        parts = cache.split([len(indices) for indices in batches])
+        for part, images in zip(
+            reporter.track(parts, description), self.loader.load(own, crops), strict=True
+        ):
+            part.copy_(self.world.gather(self._state(images))[: len(part)])
 
     def inputs(self, batches: Sequence[Tensor], epoch: int | None) -> Iterator[Tensor]:
         everyone = torch.arange(len(self.loader.paths))

@@ -32,9 +32,7 @@ class Loop:
         self.log = log
         self.steps_per_epoch = len(self._batches(0))
         self.total_steps = method.epochs * self.steps_per_epoch
-        self.optimiser = Optimiser(
-            method.model, method.settings, self.total_steps, method.device, runner.precision
-        )
+        self.optimiser = Optimiser(method, self.total_steps, runner.precision)
 
     def run(self) -> tuple[Tensor, Tensor]:
         """Train, and return the watched images' logits from before and from after."""
@@ -69,7 +67,7 @@ class Loop:
         )
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
-        losses = self.method.losses(self.runner.forward(batch), batch.indices)
+        losses = self.method.losses(self.runner.step(batch, self.optimiser.steps / self.total_steps))
         self.optimiser.step(losses["loss"])
         return losses
 

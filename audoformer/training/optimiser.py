@@ -3,16 +3,14 @@
 import torch
 from torch import Tensor
 
-from audoformer.model.network import AudoFormer
-from audoformer.settings import Settings
+from audoformer.methods.base import Method
 
 
 class Optimiser:
-    def __init__(
-        self, model: AudoFormer, settings: Settings, total_steps: int, device: torch.device, precision: str
-    ) -> None:
+    def __init__(self, method: Method, total_steps: int, precision: str) -> None:
+        model, settings, device = method.model, method.settings, method.device
         pretrained = set(model.backbone.parameters())
-        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        trained = [weight for weight in model.parameters() if weight.requires_grad] + method.own_parameters
         self._rates = (settings.lr, settings.lr * settings.backbone_lr_scale)
         self._total_steps = total_steps
         self._sgd = torch.optim.SGD(

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from audoformer.data.loaders import Loader, open_loader, require_loader
 from audoformer.errors import InputError, TrainingError
 from audoformer.methods.base import Method
-from audoformer.model.network import AudoFormer
+from audoformer.model.network import AudoFormer, Outputs
 from audoformer.reporting import Reporter
 from audoformer.settings import Settings
 from audoformer.training import hardware
@@ -61,7 +60,8 @@ def prepare_training(
         module.eval().requires_grad_(False)
 
     budget = hardware.cache_budget(settings, device)
-    views = min(settings.cached_views, method.epochs) if model.backbone.frozen_blocks else 0
+    cacheable = model.backbone.frozen_blocks > 0 and not method.needs_pixels
+    views = min(settings.cached_views, method.epochs) if cacheable else 0
     # A cached view saves far more time per byte than a decoded image, so views get most of the budget.
     loader = _open_loader(model, paths, settings, device, budget // 4 if views else budget, reporter)
     feed = PixelFeed(loader, settings)
@@ -75,13 +75,15 @@ def prepare_training(
     return loop, backends | {"loader": loader.name, "compile": compiled, "precision": precision}
 
 
-def classify(model: AudoFormer, paths: Sequence[Path], settings: Settings, reporter: Reporter) -> Tensor:
-    """The logits of every image, from one streaming pass in this process."""
+def observe_images(
+    model: AudoFormer, paths: Sequence[Path], settings: Settings, reporter: Reporter
+) -> Outputs:
+    """The outputs for every image, from one streaming pass in this process."""
     device = hardware.choose_device(settings.device)
     _place(model, settings, device, reporter)
     feed = PixelFeed(_open_loader(model, paths, settings, device, 0, reporter), settings)
     runner = Runner(model, feed, World(device), hardware.choose_precision(settings.precision, device))
-    return runner.observe(torch.arange(len(paths)), reporter).logits
+    return runner.observe(torch.arange(len(paths)), reporter)
 
 
 def _place(model: AudoFormer, settings: Settings, device: torch.device, reporter: Reporter) -> None:

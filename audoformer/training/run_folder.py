@@ -35,6 +35,8 @@ class Summary:
     accuracy_after: float | None
     mean_class_accuracy_before: float | None
     mean_class_accuracy_after: float | None
+    class_accuracy_before: dict[str, float] | None
+    class_accuracy_after: dict[str, float] | None
     changed_predictions: int
     seconds: float
     resumed_from_step: int
@@ -100,8 +102,9 @@ def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
         writer = csv.writer(file)
         writer.writerow(Prediction._fields)
         # Paths are absolute, so only a class name can start as a spreadsheet formula does.
-        writer.writerows((row.path, _as_text(row.label), f"{row.confidence:.4f}") for row in predictions)
+        writer.writerows((row.path, as_text(row.label), f"{row.confidence:.4f}") for row in predictions)
 
 
-def _as_text(cell: str) -> str:
+def as_text(cell: str) -> str:
+    """The cell in a form that a spreadsheet does not take for a formula."""
     return "'" + cell if re.match(r"\s*[=+@-]", cell) else cell

@@ -1,8 +1,9 @@
 """Runs the model over batches: in mixed precision, compiled, and shared among processes."""
 
+import inspect
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from audoformer.data.sampling import even_batches
 from audoformer.data.transfer import to_device
+from audoformer.methods.base import Step
 from audoformer.model.adm import FEATURE_WIDTH, Shard
 from audoformer.model.network import AudoFormer, Outputs
 from audoformer.reporting import Reporter
@@ -39,17 +41,14 @@ class _Forward(nn.Module):
         self.world = world
         self.precision = precision
         self.from_state = from_state
-        self.graphed = compiled and world.device.type == "cuda"
         self.encode = model.encode
         if compiled:
             # Earlier runs' graphs would count towards the compiler's limit on recompiles.
             torch._dynamo.reset_code(AudoFormer.encode.__code__)
-            mode = "reduce-overhead" if self.graphed else None
+            mode = "reduce-overhead" if world.device.type == "cuda" else None
             self.encode = torch.compile(model.encode, fullgraph=True, dynamic=False, mode=mode)
 
     def forward(self, inputs: Tensor, real: Tensor | None, count: int) -> Outputs:
-        if self.graphed:
-            torch.compiler.cudagraph_mark_step_begin()
         shard = None if real is None else Shard(real, self.world.total)
         with autocast(self.world.device, self.precision):
             encoded = self.encode(inputs, self.from_state, shard)
@@ -64,15 +63,16 @@ class Runner:
         self.feed = feed
         self.world = world
         self.precision = precision
+        self._graphed = compiled and world.device.type == "cuda"
         # A fixed number of rows spares a recompile for a short batch, and lets processes gather evenly.
         self._pads = compiled or world.size > 1
         self._plain = _Forward(model, world, precision, feed.gives_state, compiled)
         self._synchronised: nn.Module = self._plain
         if world.size > 1:
-            # The buffers already agree: every BatchNorm sees the whole batch.
-            self._synchronised = DistributedDataParallel(
-                self._plain, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+            # The buffers already agree, since every BatchNorm sees the whole batch. Torch renamed the switch.
+            renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+            options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+            self._synchronised = DistributedDataParallel(self._plain, gradient_as_bucket_view=True, **options)
 
     def batches(self, batches: Sequence[Tensor], epoch: int | None) -> Iterator[Batch]:
         device = self.world.device
@@ -80,13 +80,24 @@ class Runner:
         shares = [self.world.share(indices, rows) if self._pads else (indices, None) for indices in batches]
         inputs = self.feed.inputs([own for own, _ in shares], epoch)
         for indices, (_, real), own_inputs in zip(batches, shares, inputs, strict=True):
+            if self._graphed:
+                torch.compiler.cudagraph_mark_step_begin()
             yield Batch(
                 to_device(indices, device), own_inputs, None if real is None else to_device(real, device)
             )
 
-    def forward(self, batch: Batch) -> Outputs:
-        outputs: Outputs = self._synchronised(batch.inputs, batch.real, len(batch.indices))
-        return outputs
+    def step(self, batch: Batch, progress: float) -> Step:
+        count = len(batch.indices)
+
+        def forward(images: Tensor | None = None) -> Outputs:
+            inputs = batch.inputs
+            if images is not None:
+                own, _ = self.world.share(torch.arange(count), len(inputs))
+                inputs = images[to_device(own, self.world.device)]
+            outputs: Outputs = self._synchronised(inputs, batch.real, count)
+            return outputs
+
+        return Step(batch.indices, progress, forward, lambda: self.world.gather(batch.inputs)[:count])
 
     @torch.no_grad()
     def observe(self, indices: Tensor, reporter: Reporter) -> Outputs:

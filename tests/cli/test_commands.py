@@ -63,6 +63,15 @@ def test_the_commands_in_a_users_order(command, tmp_path):
         ("adapt --model {model} --data {target} --out {tmp}/o --backbone other", "cannot change"),
         ("adapt --model {model} --data {target}/mug/mug_0.jpg --out {tmp}/o", "two images"),
         ("evaluate --model {model} --data {target}/mug/mug_0.jpg", "predict"),
+        ("sweep --target {target} --out {tmp}/o", "--model, or --source"),
+        ("sweep --model {model} --target {target} --out {tmp}/o --vary alpha", "alpha=0,0.3"),
+        ("sweep --model {model} --target {target} --out {tmp}/o --vary alfa=1", "alpha"),
+        ("sweep --model {model} --target {target} --out {tmp}/o --vary holdout=0.2", "no effect"),
+        ("sweep --model {model} --target {target} --out {tmp}/o --method im", "no effect"),
+        ("sweep --model {model} --target {target}/mug --out {tmp}/o", "labelled"),
+        ("reproduce office31 --root {tmp} --out {tmp}/o", "amazon"),
+        ("figure pie --model {model} --data {target} --out {tmp}/o.png", "grad-cam"),
+        ("figure tsne --model {model} --data {target} --out {tmp}/o", ".png"),
         ("predict --model {model} --data {target} --out {tmp}", ".csv"),
     ],
 )
@@ -71,6 +80,20 @@ def test_wrong_input_gets_one_message_and_status_2(command, tmp_path, line, mess
     assert (status, out) == (2, "")
     assert message in err and err.startswith("Error: ") and err.count("\n") == 1
     assert not (tmp_path / "o").exists()
+
+
+def test_the_experiments_print_their_tables(command, tmp_path, source_images, target_images):
+    status, out, _ = command(
+        "sweep --model {model} --target {target} --out {tmp} --epochs 1 --vary method=im,shot --alpha 1"
+    )
+    assert status == 0 and "shot" in out
+    (tmp_path / "amazon").symlink_to(source_images)
+    (tmp_path / "dslr").symlink_to(target_images)
+    small = "--backbones {vit} --image-size 32 --epochs 1 --source-epochs 1"
+    status, out, _ = command(
+        "reproduce office31 --root {tmp} --out {tmp}/o --tasks A-D --methods aad " + small
+    )
+    assert status == 0 and "AaD" in out
 
 
 def test_help_needs_no_torch():

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,11 +10,9 @@ from audoformer.methods.pseudo_labels import DynamicCentroids, Labeller
 from audoformer.model.network import Outputs
 from audoformer.settings import Settings
 from audoformer_kernels import cmk_mmd
+from tests.support import at_angles, step_on
 
-
-def at_angles(*degrees):
-    radians = torch.tensor(degrees).deg2rad()
-    return torch.stack([radians.cos(), radians.sin()], dim=1)
+WITH_ADM = SimpleNamespace(has_adm=True)
 
 
 def sure_of(*labels):
@@ -65,13 +65,13 @@ def test_the_loss_is_equation_11_whatever_the_split(adm_says):
     outputs = Outputs(
         3 * features, sure_of(0, 0, 1, 1) / 10, F.normalize(sure_of(*adm_says)), sure_of(*adm_says)
     )
-    method = AudoFormerMethod(None, Settings(), torch.device("cpu"), 4)
+    method = AudoFormerMethod(WITH_ADM, Settings(), torch.device("cpu"), 4)
     labels = torch.tensor([0, 0, 1, 1])
     easy = labels == torch.tensor(adm_says)
     assert method.refresh(0, lambda: outputs) == {"easy_share": easy.float().mean().item()}
     assert method.pseudo.labels.tolist() == labels.tolist()
 
-    terms = method.losses(outputs, torch.arange(4))
+    terms = method.losses(step_on(outputs))
     aligned = cmk_mmd(
         features[~easy], labels[~easy], features[easy].detach(), labels[easy], backend="reference"
     )
@@ -85,9 +85,9 @@ def test_the_loss_is_equation_11_whatever_the_split(adm_says):
 @pytest.mark.parametrize("live", [True, False])
 def test_steps_write_to_the_banks_and_live_banks_spare_the_pass(live):
     first = Outputs(at_angles(0.0, 90), sure_of(0, 1), at_angles(0.0, 90), sure_of(0, 1))
-    method, passes = AudoFormerMethod(None, Settings(live_banks=live), torch.device("cpu"), 2), []
+    method, passes = AudoFormerMethod(WITH_ADM, Settings(live_banks=live), torch.device("cpu"), 2), []
     method.refresh(0, lambda: first)
-    method.losses(first, torch.tensor([1, 0]))
+    method.losses(step_on(first, [1, 0]))
     torch.testing.assert_close(method.banks.features, at_angles(90.0, 0))
     method.refresh(1, lambda: passes.append(1) or first)
     assert (method.pseudo.labels.tolist(), passes) == (([1, 0], []) if live else ([0, 1], [1]))

@@ -5,7 +5,7 @@ import sys
 
 from tests.support import assert_same_training, logged, predictions
 
-# Two jobs in one start, since importing takes longer than they do. The batches are odd, so shards are uneven.
+# All in one start, since importing takes longer than they do. Odd batches make the shards uneven.
 JOBS = """
 import sys
 import audoformer
@@ -14,6 +14,8 @@ vit, source, target, out = sys.argv[1:]
 settings = dict(backbone=vit, image_size=32, source_epochs=1, epochs=2, device="cpu", precision="fp32")
 audoformer.run(source, target, out + "/pixels", batch_size=13, **settings)
 audoformer.run(source, target, out + "/cached", batch_size=13, train_blocks=1, cache_gib=2e-4, **settings)
+audoformer.run(source, target, out + "/mixed", batch_size=13, method="shot++", **settings)
+audoformer.run(source, target, out + "/masked", batch_size=13, method="gsfda", **settings)
 """
 
 
@@ -29,10 +31,12 @@ def test_two_processes_train_as_one_does(tmp_path, backbone, source_images, conf
         timeout=300,
     )
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("Adapting to") == 2
+    assert result.stderr.count("Adapting to") == 4
     monkeypatch.setattr(sys, "argv", [*arguments, str(tmp_path / "one")])
     exec(JOBS)
 
+    for job in ("mixed", "masked"):
+        assert_same_training(tmp_path / "two" / job / "adapted", tmp_path / "one" / job / "adapted")
     for job in ("pixels", "cached"):
         two, one = tmp_path / "two" / job, tmp_path / "one" / job
         assert json.loads((two / "adapted/summary.json").read_text())["processes"] == 2

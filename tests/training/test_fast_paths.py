@@ -73,6 +73,23 @@ def test_the_cache_budget_changes_only_the_speed(adapt, images_held):
     assert_same_training(part, whole, TERMS)
 
 
+def test_kept_views_are_reused_only_for_the_same_inputs(adapt, tmp_path, monkeypatch):
+    compute, computed = StateFeed._compute, []
+    monkeypatch.setattr(StateFeed, "_compute", lambda *arguments: computed.append(1) or compute(*arguments))
+    settings = {"train_blocks": 1, "cache_dir": tmp_path / "views"}
+    first, _ = adapt("first", **settings)
+    again, _ = adapt("again", **settings)
+    assert len(computed) == 2
+    assert_same_training(again, first, tolerance=0)
+    adapt("other crop", **settings, seed=1)
+    assert len(computed) == 3
+    adapt("other blocks", **settings | {"train_blocks": 2})
+    assert len(computed) == 5
+    for file in (tmp_path / "views").iterdir():
+        file.write_bytes(file.read_bytes()[:-10])
+    assert_same_training(adapt("damaged", **settings)[0], first, tolerance=0)
+
+
 @pytest.fixture
 def parts(source_model, confusing_images):
     model, _ = load_model(source_model)

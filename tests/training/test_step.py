@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import audoformer
-from audoformer.methods.audoformer import AudoFormerMethod
+from audoformer.methods import ADAPTATIONS
 from audoformer.methods.source import SourceTraining
 from audoformer.model.storage import load_model
 from audoformer.reporting import Reporter
@@ -15,7 +15,7 @@ from audoformer.training.prepare import prepare_training
 from tests.support import QUICK, assert_same_training
 
 
-@pytest.fixture(params=["source", "adapt"])
+@pytest.fixture(params=["source", "audoformer", "shot", "shot++", "aad"])
 def started_loop(request, source_model, confusing_images):
     def start(device, **chosen):
         model, paths = load_model(source_model)[0], sorted(confusing_images.rglob("*.jpg"))
@@ -23,7 +23,7 @@ def started_loop(request, source_model, confusing_images):
         if request.param == "source":
             method = SourceTraining(model, settings, device, torch.arange(len(paths)) % 3)
         else:
-            method = AudoFormerMethod(model, settings, device, len(paths))
+            method = ADAPTATIONS[request.param](model, settings, device, len(paths))
         loop, _ = prepare_training(method, paths, World(device), Reporter(quiet=True), lambda _: None)
         loop.start()
         return loop

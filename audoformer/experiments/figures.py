@@ -1,0 +1,112 @@
+"""The paper's Figures 3 to 5, for any runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from audoformer.analysis import plots, saliency
+from audoformer.api import load
+from audoformer.data.image_set import open_images
+from audoformer.errors import InputError
+from audoformer.model.network import AudoFormer
+from audoformer.reporting import Reporter
+from audoformer.settings import choose, resolve
+from audoformer.training.prepare import check_machine, explaining_memory_errors, observe_images
+from audoformer.training.run_folder import require_writable
+
+# For each kind, the usual number of images and the most.
+_COUNTS = {"grad-cam": (4, 32), "attention": (3, 32), "tsne": (3000, 20_000)}
+
+
+def figure(
+    kind: str,
+    models: Sequence[str | Path],
+    data: str | Path,
+    out: str | Path,
+    *,
+    source: str | Path | None = None,
+    count: int | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> None:
+    """Draw `kind` for the models side by side, on `count` of the images."""
+    file = Path(out).expanduser()
+    count = _checked_count(kind, len(models), source, count)
+    if file.suffix.lower() not in plots.FORMATS or file.is_dir():
+        raise InputError(f"--out must name a {', '.join(plots.FORMATS)} file, not {out}.")
+    require_writable(file.parent)
+    resolved, reporter = resolve(choose(settings, None, "predict")), Reporter(quiet)
+    device = check_machine(resolved)
+    networks = {str(model): load(model) for model in models}
+    titles = ["/".join(Path(name).parts[-2:]) for name in networks]
+    classes = next(iter(networks.values())).classes
+
+    def sample(location: str | Path) -> list[Path]:
+        # The content order is as good as a shuffle, and the same every time.
+        return open_images(location, classes, resolved.skip_bad, reporter, "ignored").paths[:count]
+
+    with reporter.showing_bars(), explaining_memory_errors():
+        paths = sample(data)
+        if kind == "tsne":
+            both, panels = paths + (sample(source) if source else []), []
+            for title, network in zip(titles, networks.values(), strict=True):
+                outputs = observe_images(network, both, resolved, reporter)
+                points, predicted = _embedded(outputs.features), outputs.logits.argmax(dim=1).cpu().numpy()
+                panels.append((title, points[: len(paths)], predicted[: len(paths)], points[len(paths) :]))
+            plots.plot_feature_maps(panels, file)
+            return
+        columns: list[tuple[str, Sequence[np.ndarray], Sequence[str]]] = []
+        for title, network in zip(titles, networks.values(), strict=True):
+            images = torch.stack([network.preprocess(Image.open(path)) for path in paths]).to(device)
+            network.to(device)
+            columns += (
+                _attention(network, images) if kind == "attention" else [_grad_cam(title, network, images)]
+            )
+        plots.plot_heat_maps(_pictures(network, images), columns, file)
+
+
+def _checked_count(kind: str, models: int, source: str | Path | None, count: int | None) -> int:
+    if kind not in _COUNTS:
+        raise InputError(f"The figure must be one of {', '.join(_COUNTS)}, not '{kind}'.")
+    if source is not None and kind != "tsne":
+        raise InputError("--source has an effect only on tsne.")
+    if models == 0 or (kind == "attention" and models > 1):
+        raise InputError("Give one --model" + ("." if kind == "attention" else " or more."))
+    usual, most = _COUNTS[kind]
+    if count is not None and not 1 <= count <= most:
+        raise InputError(f"--count must be from 1 to {most:,} for {kind}.")
+    return count or usual
+
+
+def _embedded(features: Tensor) -> np.ndarray:
+    from sklearn.manifold import TSNE
+
+    if len(features) < 4:
+        raise InputError("t-SNE needs at least four images.")
+    tsne = TSNE(perplexity=min(30, (len(features) - 1) / 3), random_state=0)
+    return np.asarray(tsne.fit_transform(F.normalize(features).cpu().numpy()))
+
+
+def _grad_cam(title: str, model: AudoFormer, images: Tensor) -> tuple[str, list[np.ndarray], list[str]]:
+    with torch.no_grad():
+        confidences, labels = (part.tolist() for part in model(images).softmax(dim=1).max(dim=1))
+    captions = [f"{model.classes[label]} {sure:.0%}" for label, sure in zip(labels, confidences, strict=True)]
+    return title, list(saliency.grad_cam(model, images)), captions
+
+
+def _attention(model: AudoFormer, images: Tensor) -> list[tuple[str, list[np.ndarray], list[str]]]:
+    titles = [f"block {number + 1}" for number in range(model.backbone.depth)] + ["fused"]
+    maps = saliency.attention_maps(model, images)
+    return [(title, list(column), [""] * len(images)) for title, column in zip(titles, maps, strict=True)]
+
+
+def _pictures(model: AudoFormer, images: Tensor) -> list[np.ndarray]:
+    """The crops that the model saw."""
+    pixels = images.permute(0, 2, 3, 1).cpu().numpy()
+    return list((pixels * model.preprocessing.std + model.preprocessing.mean).clip(0, 1))

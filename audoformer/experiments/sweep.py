@@ -1,0 +1,79 @@
+"""Accuracy over a grid of settings, such as the paper's Figure 6 for alpha and beta."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from audoformer.analysis.plots import plot_sweep
+from audoformer.data.image_set import open_images
+from audoformer.errors import InputError
+from audoformer.experiments.tables import Table
+from audoformer.experiments.workspace import Workspace, read_summary
+from audoformer.methods import refuse_ignored, without_ignored
+from audoformer.model.storage import load_model, model_folder
+from audoformer.settings import Job, choose, given, resolve
+from audoformer.training.distributed import is_writer
+
+MAX_POINTS = 1000
+FIGURE_6 = {"alpha": (0.0, 0.1, 0.3, 0.5, 1.0), "beta": (0.0, 0.05, 0.1, 0.2, 0.5)}
+
+
+def sweep(
+    target: str | Path,
+    out: str | Path,
+    vary: Mapping[str, Sequence[Any]] = FIGURE_6,
+    *,
+    model: str | Path | None = None,
+    source: str | Path | None = None,
+    config: str | Path | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Table:
+    """Adapt `model`, or models trained on `source`, to the labelled `target` at every point of the grid."""
+    if (model is None) == (source is None):
+        raise InputError("Give either --model, or --source to train the models too.")
+    jobs: tuple[Job, ...] = ("adapt",) if source is None else ("source", "adapt")
+    points = _grid(vary, jobs)
+    if both := sorted(points[0].keys() & given(settings).keys()):
+        raise InputError(f"`{both[0]}` is both set and varied.")
+    fixed = choose(settings, config, *jobs)
+    # A setting has to matter to one of the methods, not to each.
+    read = {name for point in points for name in without_ignored(fixed | point)}
+    for point in points:
+        refuse_ignored(resolve(fixed | point).method, (given(settings) | point).keys() - read)
+
+    workspace, target = Workspace(out, quiet), Path(target).expanduser()
+    table = Table("Accuracy on the target (percent)", [*points[0], "before", "after", "mean class, after"])
+    accuracies: list[float] = []
+    for point in points:
+        chosen = fixed | point
+        start = (
+            workspace.source("source", Path(source).expanduser(), chosen)
+            if source
+            else model_folder(model or "")
+        )
+        if not accuracies:
+            classes, skip_bad = load_model(start)[0].classes, resolve(chosen).skip_bad
+            open_images(target, classes, skip_bad, workspace.reporter, "required")
+        summary = read_summary(workspace.adapted(resolve(chosen).method, start, target, chosen))
+        figures = [
+            [summary[name]] for name in ("accuracy_before", "accuracy_after", "mean_class_accuracy_after")
+        ]
+        table.rows.append([*map(str, point.values()), *figures])
+        accuracies.append(summary["accuracy_after"])
+    if is_writer():
+        table.write(workspace.path / "sweep")
+        plot_sweep(points, accuracies, workspace.path / "sweep.png")
+    return table
+
+
+def _grid(vary: Mapping[str, Sequence[Any]], jobs: tuple[Job, ...]) -> list[dict[str, Any]]:
+    axes = {
+        name: [choose({name: value}, None, *jobs).get(name) for value in values]
+        for name, values in vary.items()
+    }
+    points = list(itertools.islice(itertools.product(*axes.values()), MAX_POINTS + 1))
+    if not axes or not 0 < len(points) <= MAX_POINTS:
+        raise InputError(f"A sweep has from 1 to {MAX_POINTS:,} points.")
+    return [dict(zip(axes, values, strict=True)) for values in points]

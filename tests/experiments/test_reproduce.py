@@ -1,0 +1,153 @@
+import json
+import statistics
+
+import pytest
+
+from audoformer import InputError, api
+from audoformer.experiments import paper
+from audoformer.experiments import reproduce as module
+from audoformer.experiments.datasets import find_dataset
+from audoformer.experiments.sweep import sweep
+from audoformer.experiments.tables import Table
+from tests.support import CLASSES, QUICK, predictions, write_images
+
+SMALL = QUICK | {"image_size": 32, "train_blocks": 0, "source_epochs": 1, "epochs": 1}
+
+
+@pytest.fixture
+def reproduce(tmp_path, backbone, monkeypatch):
+    monkeypatch.setitem(module.BACKBONES, "vit-b", str(backbone))
+
+    def call(dataset, folders, **options):
+        for seed, folder in enumerate(folders):
+            if not (tmp_path / "root" / folder).exists():
+                write_images(tmp_path / "root" / folder, (6, 5, 5), seed, haze=0.2 * seed, tint=60)
+        return module.reproduce(dataset, tmp_path / "root", tmp_path / "out", **SMALL | options)
+
+    return call
+
+
+def summaries(folder, pattern):
+    return [json.loads(file.read_text()) for file in sorted(folder.glob(f"{pattern}/summary.json"))]
+
+
+def test_office31_with_its_ablations(reproduce, tmp_path):
+    tables = reproduce(
+        "office31", ["amazon/images", "dslr/images", "webcam/images"], methods=["audoformer"], ablations=True
+    )
+    out = tmp_path / "out"
+    source, source_paper, ours, theirs = predictions(out / "office31-comparison.csv")
+    assert list(ours)[3:] == ["A-D", "A-W", "D-A", "D-W", "W-A", "W-D", "mean"]
+    assert (theirs["from"], theirs["A-D"], theirs["mean"], source_paper["mean"]) == (
+        "paper",
+        "97.80",
+        "93.00",
+        "86.20",
+    )
+    full = [
+        summary
+        for summary in summaries(out / "adapted", "*-audoformer-*")
+        if summary["backends"]["mmd"] is not None
+    ]
+    assert [float(value) for value in list(ours.values())[3:9]] == pytest.approx(
+        [s["accuracy_after"] for s in full], abs=0.01
+    )
+    assert float(source["mean"]) == pytest.approx(
+        statistics.fmean(s["accuracy_before"] for s in full), abs=0.01
+    )
+
+    assert [row[1:2] + row[3:] for row in tables["losses"].text_rows()] == [
+        ["Source only", "86.2"],
+        ["L_im", "91.3"],
+        ["L_im + L_cst", "92.5"],
+        ["L_im + L_cst + L_cmk", "93.0"],
+    ]
+    assert tables["losses"].rows[3][2] == tables["comparison"].rows[2][-1]
+    assert tables["adm"].rows[1][4] == tables["comparison"].rows[0][-1]
+    counts = [len(list((out / kind).iterdir())) for kind in ("sources", "adapted", "evaluated")]
+    assert counts == [3 + 3, 3 * 6, 6]
+
+
+def test_an_interrupted_experiment_picks_up_and_changed_settings_run_again(reproduce, tmp_path, monkeypatch):
+    adapt, calls = api.adapt, []
+
+    def counted(*arguments, **options):
+        calls.append(options["method"])
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return adapt(*arguments, **options)
+
+    monkeypatch.setattr(api, "adapt", counted)
+    options = {"methods": ["shot", "aad"], "tasks": ["Rw-Ar"], "seeds": [0, 1], "alpha": 0.2}
+    folders = ["Art", "Real World"]
+    with pytest.raises(KeyboardInterrupt):
+        reproduce("office-home", folders, **options)
+    table = reproduce("office-home", folders, **options)["comparison"]
+    assert calls == ["shot", "shot", "aad", "aad", "aad"]
+    assert table.text_rows()[1] == ["vit-b", "Source only", "paper", "78.2", "78.2"]
+    assert "±" in table.text_rows()[2][3]
+    reproduce("office-home", folders, **options | {"alpha": 0.5, "loader": "torch"})
+    assert calls[5:] == ["shot", "shot"]
+    assert len(list((tmp_path / "out/sources").iterdir())) == 2
+
+
+def test_visda_is_scored_by_class(reproduce, tmp_path):
+    table = reproduce("visda-c", ["train", "validation"], methods=["gsfda"], preset="paper")["comparison"]
+    assert table.heading[3:] == [*CLASSES, "mean"]
+    (run,) = (tmp_path / "out/adapted").iterdir()
+    right = [
+        [row["label"] == name for row in predictions(run / "predictions.csv") if f"/{name}/" in row["path"]]
+        for name in CLASSES
+    ]
+    expected = [100 * statistics.fmean(marks) for marks in right]
+    assert [cell[0] for cell in table.rows[1][3:]] == pytest.approx([*expected, statistics.fmean(expected)])
+    settings = json.loads((run / "config.json").read_text())["settings"]
+    assert (settings["lr"], settings["neighbours"]) == (1e-3, 10)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options", "message"),
+    [
+        ("imagenet", {}, "office31, office-home, visda-c"),
+        ("office31", {}, "no folder 'dslr'"),
+        ("office31", {"tasks": ["A-X"]}, "A-D, A-W"),
+        ("office31", {"methods": ["magic"]}, "magic"),
+        ("office31", {"seeds": ["x"]}, "whole number"),
+        ("office31", {"seed": 1}, "--seeds"),
+    ],
+)
+def test_a_wrong_request_is_refused_before_any_work(reproduce, tmp_path, dataset, options, message):
+    with pytest.raises(InputError, match=message):
+        reproduce(dataset, ["amazon", "webcam"], **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_papers_rows_have_a_figure_for_each_task_and_average_as_printed():
+    for name, backbones in paper.COMPARISON.items():
+        for *figures, mean in (row for rows in backbones.values() for row in rows.values()):
+            assert len(figures) == (12 if name == "visda-c" else len(find_dataset(name).tasks))
+            assert statistics.fmean(figures) == pytest.approx(mean, abs=0.3)
+
+
+def test_users_text_stays_text_in_every_format(tmp_path):
+    Table("50% of it", ["=name", "a|b"], [["<b>x_1", [1.0, 2.0]]]).write(tmp_path / "t")
+    assert (tmp_path / "t.csv").read_text().splitlines() == ["'=name,a|b", "<b>x_1,1.50"]
+    assert (tmp_path / "t.md").read_text().splitlines()[2::2] == [
+        r"| =name | a\|b |",
+        r"| \<b>x\_1 | 1.5 ± 0.7 |",
+    ]
+    assert r"\caption{50\% of it}" in (tmp_path / "t.tex").read_text()
+    assert r"<b>x\_1 & 1.5 $\pm$ 0.7 \\" in (tmp_path / "t.tex").read_text()
+
+
+def test_a_sweep_runs_the_grid_and_shares_source_models(tmp_path, backbone, source_images, target_images):
+    vary = {"alpha": [0, 1], "label_smoothing": [0, 0.2]}
+    sweep(target_images, tmp_path, vary, source=source_images, backbone=backbone, **SMALL)
+    rows = predictions(tmp_path / "sweep.csv")
+    assert [(row["alpha"], row["label_smoothing"]) for row in rows] == [
+        (a, s) for a in ("0.0", "1.0") for s in ("0.0", "0.2")
+    ]
+    accuracies = sorted(summary["accuracy_after"] for summary in summaries(tmp_path / "adapted", "*"))
+    assert sorted(float(row["after"]) for row in rows) == pytest.approx(accuracies, abs=0.01)
+    assert len(list((tmp_path / "sources").iterdir())) == 2
+    assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
