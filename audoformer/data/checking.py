@@ -52,16 +52,19 @@ def readable_in_content_order(paths: Sequence[Path], skip_bad: bool, reporter: R
     return [position for _, position in sorted(good)]
 
 
+def content_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
 def _digest_or_problem(path: Path) -> bytes | str:
     try:
-        with path.open("rb") as file:
-            with Image.open(file, formats=FORMATS) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    return _TOO_LARGE
-                image.draft(None, (1, 1))  # a JPEG shows its damage at an eighth of the size too
-                image.load()
-            file.seek(0)
-            return hashlib.file_digest(file, "sha256").digest()
+        with Image.open(path, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                return _TOO_LARGE
+            image.draft(None, (1, 1))  # a JPEG shows its damage at an eighth of the size too
+            image.load()
+        return content_digest(path)
     except Image.DecompressionBombError:
         return _TOO_LARGE
     except UnidentifiedImageError:

@@ -7,6 +7,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from audoformer.data.checking import content_digest, map_files
 from audoformer.data.loaders import Loader
 from audoformer.data.sampling import Crops
 from audoformer.model.backbone import Backbone
@@ -19,9 +20,10 @@ _VERSION = 1
 
 def view_name(backbone: Backbone, loader: Loader, crops: Crops, count: int, precision: str) -> str:
     """A digest of everything that the state of the first `count` images depends on."""
-    files = [(path, (status := path.stat()).st_size, status.st_mtime_ns) for path in loader.paths[:count]]
-    facts = _VERSION, files, loader.preprocessing, loader.name == "dali", precision, backbone.decay
-    digest = hashlib.sha256(repr((facts, backbone.vit)).encode())
+    facts = _VERSION, backbone.vit, backbone.decay, loader.preprocessing, loader.name == "dali", precision
+    digest = hashlib.sha256(repr(facts).encode())
+    for content in map_files(content_digest, loader.paths[:count]):
+        digest.update(content)
     frozen = [weight for weight in backbone.parameters() if not weight.requires_grad]
     for tensor in (*crops, *frozen):
         digest.update(tensor.cpu().contiguous().numpy().data)
