@@ -29,7 +29,8 @@ class Outputs(NamedTuple):
 class WeightNormLinear(nn.Module):
     def __init__(self, width: int, num_classes: int) -> None:
         super().__init__()
-        self.direction = nn.Parameter(nn.init.xavier_normal_(torch.empty(num_classes, width)))
+        # A short stage never unlearns a start larger than nn.Linear's, and the model then transfers worse.
+        self.direction = nn.Linear(width, num_classes).weight
         self.magnitude = nn.Parameter(self.direction.detach().norm(dim=1, keepdim=True))
         self.bias = nn.Parameter(torch.zeros(num_classes))
 
