@@ -16,7 +16,7 @@ from audoformer.reporting import Reporter
 from audoformer.settings import DEMO, INHERITED, choose, given, resolve
 from audoformer.stages import Stage, predictions
 from audoformer.training.distributed import is_writer
-from audoformer.training.prepare import check_machine, explaining_memory_errors, observe_images
+from audoformer.training.prepare import check_machine, explaining_failures, observe_images
 from audoformer.training.run_folder import Prediction, RunFolder, Summary, require_writable, write_predictions
 
 Location = str | Path
@@ -148,6 +148,6 @@ def _classify(
     check_machine(resolved)
     network = load(model)
     reporter = Reporter(quiet or not is_writer())
-    with reporter.showing_bars(), explaining_memory_errors():
+    with reporter.showing_bars(), explaining_failures():
         images = open_images(data, network.classes, resolved.skip_bad, reporter, labels)
         return images, observe_images(network, images.paths, resolved, reporter).logits.cpu()

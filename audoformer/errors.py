@@ -15,3 +15,8 @@ def some_of(names: Sequence[str], most: int = 8) -> str:
     """Join names for a message, cutting a long list short."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's message, short enough to quote."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

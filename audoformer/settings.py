@@ -144,7 +144,7 @@ class Settings:
     cache_gib: float | None = _setting(
         None,
         "Speed",
-        _ALL,
+        _TRAINING,
         "Memory for decoded images and cached views; the rest is streamed.",
         at_least=0,
         unset="a third of the device's",
@@ -228,8 +228,10 @@ def choose(settings: Mapping[str, Any], config: str | Path | None, *jobs: Job) -
     """
     used = names_for(*jobs)
     keywords = {name: _checked(name, value) for name, value in given(settings).items()}
-    from_file = _read_config(Path(config)) if config is not None else {}
+    from_file = _read_config(Path(config).expanduser()) if config is not None else {}
     if jobs == _SOURCE:
+        if "epochs" in keywords and "source_epochs" in keywords:
+            raise InputError("`epochs` means `source_epochs` here: give only one of them.")
         for layer in (keywords, from_file):
             if "epochs" in layer:
                 layer.setdefault("source_epochs", layer.pop("epochs"))

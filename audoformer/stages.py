@@ -17,7 +17,7 @@ from audoformer.model.network import AudoFormer
 from audoformer.reporting import Reporter
 from audoformer.settings import Job, Settings, names_for
 from audoformer.training.distributed import World, is_writer
-from audoformer.training.prepare import check_machine, explaining_memory_errors, prepare_training
+from audoformer.training.prepare import check_machine, explaining_failures, prepare_training
 from audoformer.training.run_folder import Prediction, RunFolder, Summary
 
 
@@ -49,13 +49,13 @@ class Stage:
     def run(self, model: AudoFormer) -> Summary:
         started = time.perf_counter() - self._seconds_opening
         images, reporter, world = self.images, self.reporter, self.world
-        model.backbone.train_last(self.settings.train_blocks)
+        model.backbone.train_last(self.settings.train_blocks)  # a wrong number is refused before any writing
         with reporter.relaying_warnings():
             method = self._method(model)
         doing = "Training on" if self.job == "source" else "Adapting to"
         reporter.say(f"{doing} {len(images.paths):,} images, {len(model.classes)} classes, on {world.device}")
         self.folder.start()
-        with reporter.showing_bars(), explaining_memory_errors():
+        with reporter.showing_bars(), explaining_failures():
             loop, backends = prepare_training(method, images.paths, world, reporter, self.folder.log)
             before, after = (logits.cpu() for logits in loop.run())
 

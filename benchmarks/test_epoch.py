@@ -6,7 +6,9 @@ A GPU runs ViT-B at 224. A CPU runs a model small enough to finish, through the 
 import copy
 import itertools
 import statistics
+from collections import deque
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +16,8 @@ import torch
 from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 
-from audoformer.data.loaders import Preprocessing
+from audoformer.data.loaders import Preprocessing, dali_installed, open_loader
+from audoformer.data.sampling import centre_crops, even_batches
 from audoformer.methods.audoformer import AudoFormerMethod
 from audoformer.model.architecture import Architecture
 from audoformer.model.backbone import Backbone
@@ -103,24 +106,20 @@ def test_an_epoch(case, record):
     reference = Ours(model, paths, device, reference=True)
     expected = reference.first_logits
     close = {"rtol": 0, "atol": (1e-3 if dtype == torch.float32 else 5e-2) * expected.abs().max().item()}
-    theirs = {"`--reference`": epoch_seconds(reference, device, 1 if on_gpu else ROUNDS)}
+    reference_seconds = epoch_seconds(reference, device, 1 if on_gpu else ROUNDS)
     del reference
 
-    timm = TimmTrainer(copy.deepcopy(model), paths, resolve({}), device, dtype, True)
-    torch.testing.assert_close(timm.observe().logits, expected, **close)
-    theirs["timm, autocast and `torch.compile`"] = epoch_seconds(timm, device)
-    del timm
+    def record_epoch(name, baseline, their_seconds, goal):
+        row = {"ours": seconds[name], "baseline": baseline, "theirs": their_seconds}
+        goal = goal if on_gpu and name == "compiled" else None
+        record(device=device, table="epoch", case=f"{scale}, {name}", goal=goal, **row)
 
-    hopper = on_gpu and torch.cuda.get_device_capability(device) >= (9, 0)
-    goals = dict(zip(theirs, (5 if hopper else 3.5, 1.4), strict=True))
-    for name, compiled in (("eager", False), ("compiled", True)):
-        ours = Ours(model, paths, device, compile=compiled)
+    hopper, seconds = on_gpu and torch.cuda.get_device_capability(device) >= (9, 0), {}
+    for name in ("eager", "compiled"):
+        ours = Ours(model, paths, device, compile=name == "compiled")
         torch.testing.assert_close(ours.first_logits, expected, **close)
-        seconds = epoch_seconds(ours, device)
-        for baseline, their_seconds in theirs.items():
-            goal = goals[baseline] if on_gpu and compiled else None
-            row = {"ours": seconds, "baseline": baseline, "theirs": their_seconds, "goal": goal}
-            record(device=device, table="epoch", case=f"{scale}, {name}", **row)
+        seconds[name] = epoch_seconds(ours, device)
+        record_epoch(name, "`--reference`", reference_seconds, 5 if hopper else 3.5)
 
     flops, rate = step_flops(model, scale.image_size, device), product_rate(device, dtype)
     step = {"device": device, "table": "step", "case": f"a compiled step, {scale.name} at {scale.image_size}"}
@@ -133,6 +132,37 @@ def test_an_epoch(case, record):
         note=f"{flops / 1e9:,.0f} GFLOP; the rate is {rate / 1e9:,.0f} GFLOPS",
     )
     record(**step, ours=100 * ours.latest("data_wait"), unit="% waiting for data", limit=2)
+    del ours
+
+    timm = TimmTrainer(copy.deepcopy(model), paths, resolve({}), device, dtype)
+    torch.testing.assert_close(timm.observe().logits, expected, **close)
+    timm_seconds = epoch_seconds(timm, device)
+    for name in seconds:
+        record_epoch(name, "timm, autocast and `torch.compile`", timm_seconds, 1.4)
+
+
+def test_the_loaders(case, record):
+    device, scale, model, paths = case
+    batches, crops = even_batches(torch.arange(len(paths)), BATCH), centre_crops(len(paths), scale.image_size)
+    names = ["torch", "memory"] + ["dali"] * dali_installed()
+    loaders = {
+        name: open_loader(name, paths, model.preprocessing, device, 0, Reporter(quiet=True)) for name in names
+    }
+
+    def one_pass(name):
+        return deque(loaders[name].load(batches, crops), maxlen=1)[0]
+
+    row = {"device": device, "table": "loaders", "baseline": "`torch`"}
+    baseline = median_seconds(finished(lambda: one_pass("torch"), device))
+    for name in names[1:]:
+        assert (one_pass(name) - one_pass("torch")).abs().mean() < 2 / 255
+        seconds = median_seconds(finished(partial(one_pass, name), device))
+        record(
+            **row,
+            case=f"`{name}`, a pass over {len(paths):,} JPEGs at {scale.image_size}",
+            ours=seconds,
+            theirs=baseline,
+        )
 
 
 def test_memory_with_gradient_checkpointing(case, record):

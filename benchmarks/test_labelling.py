@@ -35,6 +35,7 @@ def test_a_refresh(device, record, rows):
         result["right"] = torch.equal(labels, truth) and torch.equal(easy, truth == mistaken)
         result["seconds"] = time.perf_counter() - start
 
+    Labeller(0.0, 5, 0.07, "auto")(as_bank_rows(Outputs(*(part[:1000] for part in outputs))))  # warms up
     mebibytes = peak_mib(refresh, device)
     assert result["right"]
     row = {"device": device, "table": "labelling", "case": f"{rows:,} rows, {CLASSES} classes, a tenth hard"}

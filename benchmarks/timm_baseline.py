@@ -60,12 +60,12 @@ class Hooked(nn.Module):
 
 
 class TimmTrainer:
-    def __init__(self, model, paths, settings, device, dtype, compiled):
+    def __init__(self, model, paths, settings, device, dtype):
         self.model, self.device, self.dtype = model.to(device), device, dtype
         self.method = AudoFormerMethod(model, settings, device, len(paths))
         for module in self.method.frozen():
             module.requires_grad_(False)
-        self.forward = torch.compile(Hooked(model)) if compiled else Hooked(model)
+        self.forward = torch.compile(Hooked(model))
         workers = min(12, os.cpu_count()) if device.type == "cuda" else 0
         self.training, self.labelling = (
             DataLoader(

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -6,6 +7,9 @@ import torch
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it has to be set before any test imports one.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+if importlib.util.find_spec("triton") is None:  # it has wheels for Linux alone
+    collect_ignore_glob = ["kernels/test_augment.py", "kernels/test_ema_norm.py", "kernels/test_triton_*.py"]
 
 
 def pytest_runtest_setup(item):

@@ -24,7 +24,9 @@ def adapted(tmp_path_factory, source_model, target_images):
     return out
 
 
-def test_adaptation_repairs_a_shifted_domain_and_says_what_ran(adapted, source_model, target_images):
+def test_adaptation_repairs_a_shifted_domain_and_says_what_ran(tmp_path, source_model, target_images):
+    adapted = tmp_path
+    adapt(source_model, target_images, adapted, epochs=7)
     summary = json.loads((adapted / "summary.json").read_text())
     assert summary["accuracy_before"] < 70 and summary["accuracy_after"] > 90
     for model, moment in ((source_model, "before"), (adapted, "after")):
@@ -39,8 +41,8 @@ def test_adaptation_repairs_a_shifted_domain_and_says_what_ran(adapted, source_m
         "precision": "fp32",
     }
     assert (summary["resumed_from_step"], summary["warnings"]) == (0, [])
-    assert [line["epoch"] for line in logged(adapted, "refresh")] == [0, 1]
-    assert logged(adapted)[-1]["lr"] == pytest.approx(0.01 * (1 + 10 * 5 / 6) ** -0.75)
+    assert [line["epoch"] for line in logged(adapted, "refresh")] == list(range(7))
+    assert logged(adapted)[-1]["lr"] == pytest.approx(0.01 * (1 + 10 * 20 / 21) ** -0.75)
 
 
 def test_the_csv_predict_and_the_loaded_module_agree(adapted, target_images):
@@ -88,6 +90,8 @@ def test_run_equals_its_two_stages_and_needs_no_backbone_afterwards(
     settings = {"backbone": copy, "image_size": 32, "source_epochs": 4, "epochs": 2}
     result = audoformer.run(source_images, target_images, tmp_path / "run", **settings, **QUICK)
     shutil.rmtree(copy)
+    with pytest.raises(InputError, match="stages of a `run`"):
+        audoformer.train_source(source_images, tmp_path / "run", overwrite=True)
     assert result.source.accuracy_after == 100
     torch.testing.assert_close(
         audoformer.load(tmp_path / "run").state_dict(), weights(adapted), rtol=0, atol=0
@@ -141,7 +145,7 @@ def test_running_out_of_memory_names_the_flags_that_help(tmp_path, source_model,
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr("audoformer.training.loop.Loop.step", exhausted)
-    with pytest.raises(TrainingError, match=r"--grad-checkpoint.*--batch-size"):
+    with pytest.raises(TrainingError, match=r"--batch-size.*--grad-checkpoint"):
         adapt(source_model, target_images, tmp_path)
 
 

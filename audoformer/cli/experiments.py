@@ -30,9 +30,7 @@ def reproduce(
     dataset: Annotated[str, typer.Argument(help="office31, office-home or visda-c.")],
     root: Annotated[Path, path_option("DIR", "The folder that holds the data set's domains.")],
     out: Folder,
-    methods: Annotated[
-        str, _commas("Of audoformer, im, shot, shot++, gsfda, aad.")
-    ] = "gsfda,shot++,audoformer",
+    methods: Annotated[str, _commas("Any that --method takes on `adapt`.")] = "gsfda,shot++,audoformer",
     backbones: Annotated[str, _commas("vit-b, deit-b, or anything that --backbone takes.")] = "vit-b",
     seeds: Annotated[str, _commas("One run for each.")] = "0",
     tasks: Annotated[str, _commas("Such as A-W. By default, all.")] = "",

@@ -17,7 +17,7 @@ from audoformer.errors import InputError
 from audoformer.model.network import AudoFormer
 from audoformer.reporting import Reporter
 from audoformer.settings import choose, resolve
-from audoformer.training.prepare import check_machine, explaining_memory_errors, observe_images
+from audoformer.training.prepare import check_machine, explaining_failures, observe_images
 from audoformer.training.run_folder import require_writable
 
 # For each kind, the usual number of images and the most.
@@ -51,7 +51,7 @@ def figure(
         # The content order is as good as a shuffle, and the same every time.
         return open_images(location, classes, resolved.skip_bad, reporter, "ignored").paths[:count]
 
-    with reporter.showing_bars(), explaining_memory_errors():
+    with reporter.showing_bars(), explaining_failures():
         paths = sample(data)
         if kind == "tsne":
             both, panels = paths + (sample(source) if source else []), []

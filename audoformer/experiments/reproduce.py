@@ -13,7 +13,6 @@ from audoformer.experiments.tables import Cell, Table
 from audoformer.experiments.workspace import Workspace, read_summary
 from audoformer.methods import adaptation
 from audoformer.settings import Settings, choose, resolve
-from audoformer.training.distributed import is_writer
 
 BACKBONES = {"vit-b": Settings.backbone, "deit-b": "deit_base_patch16_224.fb_in1k"}
 PAPER_METHODS = ("gsfda", "shot++", "audoformer")
@@ -69,8 +68,7 @@ def reproduce(
     tables = {}
     for name, build in builders.items():
         tables[name] = build()
-        if is_writer():
-            tables[name].write(study.workspace.path / f"{found.name}-{name}")
+        tables[name].write(study.workspace.path / f"{found.name}-{name}")
     return tables
 
 

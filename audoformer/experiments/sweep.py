@@ -13,7 +13,6 @@ from audoformer.experiments.workspace import Workspace, read_summary
 from audoformer.methods import refuse_ignored, without_ignored
 from audoformer.model.storage import load_model, model_folder
 from audoformer.settings import Job, choose, given, resolve
-from audoformer.training.distributed import is_writer
 
 MAX_POINTS = 1000
 FIGURE_6 = {"alpha": (0.0, 0.1, 0.3, 0.5, 1.0), "beta": (0.0, 0.05, 0.1, 0.2, 0.5)}
@@ -62,9 +61,8 @@ def sweep(
         ]
         table.rows.append([*map(str, point.values()), *figures])
         accuracies.append(summary["accuracy_after"])
-    if is_writer():
-        table.write(workspace.path / "sweep")
-        plot_sweep(points, accuracies, workspace.path / "sweep.png")
+    table.write(workspace.path / "sweep")
+    plot_sweep(points, accuracies, workspace.path / "sweep.png")
     return table
 
 

@@ -2,17 +2,19 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from audoformer import api
+from audoformer.data.checking import content_digest
+from audoformer.errors import InputError
 from audoformer.methods import adaptation, without_ignored
-from audoformer.model.storage import write_json
+from audoformer.model.storage import WEIGHTS, write_json
 from audoformer.reporting import Reporter
-from audoformer.settings import Job, names_for, resolve
-from audoformer.training.distributed import is_writer, wait_for_writer
+from audoformer.settings import INHERITED, Job, names_for, resolve
 from audoformer.training.run_folder import SUMMARY, require_writable
 
 # These change how fast a run is, and not what it computes.
@@ -20,50 +22,55 @@ _SPEED_ONLY = {"device", "compile", "loader", "knn", "cache_gib", "cache_dir", "
 
 
 class Workspace:
-    """A run's folder is named for its settings and paths, so a finished run is reused only for those."""
+    """A run's folder is named for its settings and inputs, so a finished run is reused only for those."""
 
     def __init__(self, out: str | Path, quiet: bool) -> None:
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise InputError("Experiments run in one process. Start them without torchrun.")
         self.path = Path(out).expanduser()
         self.quiet = quiet
-        self.reporter = Reporter(quiet or not is_writer())
+        self.reporter = Reporter(quiet)
         require_writable(self.path)
 
     def source(self, label: str, data: Path, chosen: Mapping[str, Any]) -> Path:
         settings = _for_job(chosen, "source")
         if adaptation(resolve(settings).method).source_stage is None:
             settings.pop("method", None)  # so that these methods share one model
-        folder = self._folder("sources", label, "source", settings, [data])
+        folder = self._folder("sources", label, "source", settings, data)
         if self._is_due(folder):
             api.train_source(data, folder, overwrite=True, quiet=self.quiet, **settings)
-            wait_for_writer()
         return folder
 
     def adapted(self, label: str, model: Path, data: Path, chosen: Mapping[str, Any]) -> Path:
         settings = without_ignored(_for_job(chosen, "adapt"))
-        trained = (model / "model.safetensors").stat()
-        folder = self._folder("adapted", label, "adapt", settings, [model, data], trained.st_mtime_ns)
+        folder = self._folder("adapted", label, "adapt", settings, data, model)
         if self._is_due(folder):
             api.adapt(model, data, folder, overwrite=True, quiet=self.quiet, **settings)
-            wait_for_writer()
         return folder
 
     def scores(self, label: str, model: Path, data: Path, chosen: Mapping[str, Any]) -> dict[str, Any]:
         settings = _for_job(chosen, "predict")
-        folder = self._folder("evaluated", label, "predict", settings, [model, data])
+        folder = self._folder("evaluated", label, "predict", settings, data, model)
         if self._is_due(folder):
             scores = api.evaluate(model, data, quiet=self.quiet, **settings)
-            if is_writer():
-                folder.mkdir(parents=True, exist_ok=True)
-                write_json(folder / SUMMARY, asdict(scores))
-            wait_for_writer()
+            folder.mkdir(parents=True, exist_ok=True)
+            write_json(folder / SUMMARY, asdict(scores))
         return read_summary(folder)
 
     def _folder(
-        self, kind: str, label: str, job: Job, settings: Mapping[str, Any], inputs: list[Path], stamp: int = 0
+        self,
+        kind: str,
+        label: str,
+        job: Job,
+        settings: Mapping[str, Any],
+        data: Path,
+        model: Path | None = None,
     ) -> Path:
-        resolved = asdict(resolve(settings))
+        # What a model hands down is unknown here, and is told apart by the model's digest.
+        resolved = asdict(resolve(settings, dict.fromkeys(INHERITED) if model else None))
         deciding = {name: resolved[name] for name in names_for(job) if name not in _SPEED_ONLY}
-        digest = hashlib.sha256(repr((deciding, [str(path.resolve()) for path in inputs], stamp)).encode())
+        weights = content_digest(model / WEIGHTS) if model else None
+        digest = hashlib.sha256(repr((deciding, str(data.resolve()), weights)).encode())
         return self.path / kind / f"{label}-{digest.hexdigest()[:8]}"
 
     def _is_due(self, folder: Path) -> bool:

@@ -21,6 +21,7 @@ _NEIGHBOURS = 5
 class AudoFormerMethod(Adaptation):
     name = "audoformer"
     title = "AudoFormer"
+    uses_adm = True
     reads = (
         "alpha",
         "beta",

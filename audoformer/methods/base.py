@@ -33,6 +33,7 @@ class Step(NamedTuple):
 class Method(ABC):
     needs_pixels: ClassVar[bool] = False
     """Whether it makes images of its own, which rules out cached views."""
+    uses_adm = False
     trained: Tensor
     """Indices of the images to train on."""
     watched: Tensor

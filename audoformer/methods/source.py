@@ -18,11 +18,12 @@ class SourceTraining(Method):
         super().__init__(model, settings, device)
         self.trained, self.watched = split_by_class(labels, settings.holdout, settings.seed)
         self.epochs = settings.source_epochs
+        self.uses_adm = model.has_adm
         self._labels = labels.to(device)
         self._best_accuracy = -1.0
 
     def frozen(self) -> list[nn.Module]:
-        return [] if self.model.has_adm else [self.model.adm]
+        return [] if self.uses_adm else [self.model.adm]
 
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
         return self._keep_if_best(observe()) if epoch > 0 and len(self.watched) else {}
@@ -32,7 +33,7 @@ class SourceTraining(Method):
 
     def supervised_losses(self, outputs: Outputs, labels: Tensor) -> dict[str, Tensor]:
         smoothing = self.settings.label_smoothing
-        if not self.model.has_adm:
+        if not self.uses_adm:
             return {"loss": F.cross_entropy(outputs.logits, labels, label_smoothing=smoothing)}
         supervised, distillation = (
             both_cross_entropies(outputs, labels, smoothing),
@@ -58,4 +59,6 @@ class SourceTraining(Method):
             state = self.model.state_dict()
             self._best_state = {key: state[key].to("cpu", copy=True) for key in state.keys() - fixed}
             self._best_accuracy, self._best_outputs = accuracy, outputs
-        return {"holdout_accuracy": accuracy, "holdout_adm_accuracy": adm_accuracy}
+        return {"holdout_accuracy": accuracy} | (
+            {"holdout_adm_accuracy": adm_accuracy} if self.uses_adm else {}
+        )

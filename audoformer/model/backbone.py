@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from audoformer.errors import InputError
-from audoformer_kernels.ema_norm import add_ema_norm
+from audoformer_kernels import add_ema_norm
 
 
 class Backbone(nn.Module):

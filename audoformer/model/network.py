@@ -70,6 +70,8 @@ class AudoFormer(nn.Module):
         self.classes = list(classes)
         self.has_adm = has_adm
         """False if the ADM is left untrained, as in the ablation."""
+        self.runs_adm = has_adm
+        """If false, `encode` spares its work and gives zeros for f_a and z_a."""
         self.backbone = backbone
         self.adm = AuxiliaryDomainModule(backbone.width, len(classes))
         self.neck = nn.Sequential(nn.Linear(backbone.width, FEATURE_WIDTH), nn.BatchNorm1d(FEATURE_WIDTH))
@@ -89,6 +91,8 @@ class AudoFormer(nn.Module):
     def encode(self, inputs: Tensor, from_state: bool, shard: Shard | None) -> Tensor:
         """The costly part, which is compiled and shared out: pooled token, f_a and z_a, side by side."""
         pooled, attention = self.backbone(inputs, from_state)
+        if not self.runs_adm:
+            return F.pad(pooled.float(), (0, FEATURE_WIDTH + len(self.classes)))
         return torch.cat([part.float() for part in (pooled, *self.adm(attention, shard))], dim=1)
 
     def head(self, encoded: Tensor) -> Outputs:

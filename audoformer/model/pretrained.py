@@ -9,14 +9,14 @@ from typing import Any
 
 import timm
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
 
-from audoformer.errors import InputError, some_of
+from audoformer.errors import InputError, first_line, some_of
 from audoformer.model import hugging_face
 from audoformer.model.architecture import Architecture
 
@@ -48,9 +48,7 @@ def load_pretrained(name: str) -> Pretrained:
     except KeyError as error:
         raise InputError(f"Cannot load the backbone '{name}': its files lack {error}.") from error
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(
-            f"Cannot load the backbone '{name}': {str(error).strip().splitlines()[0]}"
-        ) from error
+        raise InputError(f"Cannot load the backbone '{name}': {first_line(error)}") from error
 
 
 def _timm_name(name: str) -> Pretrained:
@@ -112,9 +110,12 @@ class _Files:
             return self._folder / file if (self._folder / file).is_file() else None
         try:
             return Path(hf_hub_download(self._name, file))
-        except EntryNotFoundError:
-            if file == "config.json":  # the hub's message says whether the network is the cause
+        except LocalEntryNotFoundError:
+            # The hub is out of reach. The file is missing only if the cache has recorded that.
+            if try_to_load_from_cache(self._name, file) is None:
                 raise
+            return None
+        except EntryNotFoundError:
             return None
 
     def json(self, file: str) -> Any:

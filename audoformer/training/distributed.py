@@ -15,12 +15,6 @@ def is_writer() -> bool:
     return (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0
 
 
-def wait_for_writer() -> None:
-    """So that every process can read what it wrote."""
-    if dist.is_initialized():
-        dist.barrier()
-
-
 @dataclass(frozen=True)
 class World:
     device: torch.device

@@ -1,5 +1,6 @@
 """Which back ends will run on this machine, and why the others will not."""
 
+import math
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 from audoformer.data.loaders import Preprocessing, dali_installed, dali_problem
+from audoformer.errors import first_line
 from audoformer.reporting import Reporter
 from audoformer.settings import Settings
 from audoformer.training import hardware
@@ -89,7 +91,7 @@ def _loaders(device: torch.device) -> Iterator[Finding]:
 def _compiler(device: torch.device) -> Finding:
     if problem := _failure(lambda: torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))):
         return Finding("compile", "inductor", UNAVAILABLE, problem)
-    if device.type == "cuda":
+    if hardware.should_compile(Settings(), device, flops=math.inf):
         return Finding("compile", "inductor", USED, "on long runs, with CUDA graphs")
     return Finding("compile", "inductor", AVAILABLE, "with --compile")
 
@@ -98,5 +100,5 @@ def _failure(attempt: Callable[[], object]) -> str | None:
     try:
         attempt()
     except Exception as error:
-        return str(error).strip().partition("\n")[0] or type(error).__name__
+        return first_line(error)
     return None

@@ -1,6 +1,7 @@
 """What to run on, and how: the device, the precision, the memory budget and whether to compile."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Compiling ViT-B takes a minute or two and can save only a part of each step. This much work is about five
 # minutes at an RTX 3090's published training rate.
 _FLOPS_THAT_REPAY_COMPILING = 12e15
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def choose_device(name: str) -> torch.device:
@@ -24,6 +26,8 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cpu")
     if kind != "cuda" or not (name == kind or number.isdecimal()):
         raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not '{name}'.")
+    if number and _processes_here() > 1:
+        raise InputError("Under torchrun, use --device cuda, and CUDA_VISIBLE_DEVICES to choose the cards.")
     index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= (count := torch.cuda.device_count()):
         raise InputError(
@@ -53,9 +57,15 @@ def cache_budget(settings: Settings, device: torch.device) -> int:
     if settings.cache_gib is not None:
         return int(settings.cache_gib * 2**30)
     if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory // 3)
-    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (3 * sharing)
+        return int(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)) // 3
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdecimal():
+        memory = min(memory, int(limit))
+    return memory // (3 * _processes_here())
+
+
+def _processes_here() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def should_compile(settings: Settings, device: torch.device, flops: float) -> bool:

@@ -1,5 +1,6 @@
 """Put a model, its images and the hardware together, for training or for classifying."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import Any
 import torch
 
 from audoformer.data.loaders import Loader, open_loader, require_loader
-from audoformer.errors import InputError, TrainingError
+from audoformer.errors import InputError, TrainingError, first_line
 from audoformer.methods.base import Method
 from audoformer.model.network import AudoFormer, Outputs
 from audoformer.reporting import Reporter
 from audoformer.settings import Settings
 from audoformer.training import hardware
+from audoformer.training.compiling import compile_encoder
 from audoformer.training.distributed import World
 from audoformer.training.feeds import PixelFeed, StateFeed
 from audoformer.training.loop import Log, Loop
@@ -35,16 +37,20 @@ def check_machine(settings: Settings) -> torch.device:
 
 
 @contextmanager
-def explaining_memory_errors() -> Iterator[None]:
+def explaining_failures() -> Iterator[None]:
+    """Turn the failures that a flag can avoid into a message that names it."""
     try:
         yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
-        raise TrainingError(
-            "Out of memory. These lower the need: --grad-checkpoint, a smaller --batch-size, "
-            "--train-blocks 2, a smaller --image-size, --cache-gib 0."
-        ) from error
+    except (RuntimeError, MemoryError) as error:
+        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if exhausted or re.search("out of memory|can't allocate memory", str(error)):
+            raise TrainingError(
+                "Out of memory. A smaller --batch-size lowers the need. In training, so do "
+                "--grad-checkpoint, --train-blocks 2, a smaller --image-size and --cache-gib 0."
+            ) from error
+        if isinstance(error, torch._dynamo.exc.TorchDynamoException):
+            raise TrainingError(f"torch.compile failed ({first_line(error)}). Use --no-compile.") from error
+        raise
 
 
 def prepare_training(
@@ -56,12 +62,17 @@ def prepare_training(
     _place(model, settings, device, reporter)
     model.train().requires_grad_(True)
     model.backbone.train_last(settings.train_blocks)
+    model.runs_adm = method.uses_adm
     for module in method.frozen():
         module.eval().requires_grad_(False)
 
     budget = hardware.cache_budget(settings, device)
     cacheable = model.backbone.frozen_blocks > 0 and not method.needs_pixels
     views = min(settings.cached_views, method.epochs) if cacheable else 0
+    if settings.cache_dir is not None and not views:
+        reporter.warn(
+            "--cache-dir stays empty: views are cached only with --train-blocks, and not by shot++."
+        )
     # A cached view saves far more time per byte than a decoded image, so views get most of the budget.
     loader = _open_loader(model, paths, settings, device, budget // 4 if views else budget, reporter)
     feed = PixelFeed(loader, settings)
@@ -70,9 +81,17 @@ def prepare_training(
         feed.fill(budget - loader.held_bytes, reporter)
 
     compiled = hardware.should_compile(settings, device, _training_flops(method) / world.size)
-    loop = Loop(method, Runner(model, feed, world, precision, compiled), reporter, log)
-    backends = {"mmd": None, "knn": None, **method.backends}
-    return loop, backends | {"loader": loader.name, "compile": compiled, "precision": precision}
+    backends: dict[str, Any] = {"mmd": None, "knn": None, **method.backends}
+    backends |= {"loader": loader.name, "compile": compiled, "precision": precision}
+
+    def compiling_failed(error: Exception) -> None:
+        if settings.compile:
+            raise error
+        reporter.warn(f"Going on without torch.compile, which failed ({first_line(error)}).")
+        backends["compile"] = False
+
+    encoder = compile_encoder(model, device, compiling_failed) if compiled else None
+    return Loop(method, Runner(model, feed, world, precision, encoder), reporter, log), backends
 
 
 def observe_images(

@@ -51,6 +51,10 @@ class RunFolder:
 
     def __init__(self, path: str | Path, overwrite: bool) -> None:
         self.path = Path(path).expanduser()
+        if any((self.path / stage / CONFIG).exists() for stage in ("source", "adapted")):
+            raise InputError(
+                f"{path} holds the stages of a `run`, which a model there would hide. Use another --out."
+            )
         held = [name for name in (SUMMARY, WEIGHTS, CONFIG, PREDICTIONS) if (self.path / name).exists()]
         if held and not overwrite:
             raise InputError(f"{path} already holds a run ({held[0]}). Use another --out, or --overwrite.")

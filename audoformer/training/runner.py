@@ -15,6 +15,7 @@ from audoformer.methods.base import Step
 from audoformer.model.adm import FEATURE_WIDTH, Shard
 from audoformer.model.network import AudoFormer, Outputs
 from audoformer.reporting import Reporter
+from audoformer.training.compiling import Encode
 from audoformer.training.distributed import World
 from audoformer.training.feeds import PixelFeed
 from audoformer.training.hardware import autocast
@@ -33,20 +34,13 @@ class _Forward(nn.Module):
     """Each process encodes its own rows. All then run the light head on the whole batch, so that the neck's
     BatchNorm, the diversity term, the MMD and the banks see what a single process would."""
 
-    def __init__(
-        self, model: AudoFormer, world: World, precision: str, from_state: bool, compiled: bool
-    ) -> None:
+    def __init__(self, model: AudoFormer, world: World, precision: str, from_state: bool) -> None:
         super().__init__()
         self.model = model
         self.world = world
         self.precision = precision
         self.from_state = from_state
-        self.encode = model.encode
-        if compiled:
-            # Earlier runs' graphs would count towards the compiler's limit on recompiles.
-            torch._dynamo.reset_code(AudoFormer.encode.__code__)
-            mode = "reduce-overhead" if world.device.type == "cuda" else None
-            self.encode = torch.compile(model.encode, fullgraph=True, dynamic=False, mode=mode)
+        self.encode: Encode = model.encode
 
     def forward(self, inputs: Tensor, real: Tensor | None, count: int) -> Outputs:
         shard = None if real is None else Shard(real, self.world.total)
@@ -57,16 +51,17 @@ class _Forward(nn.Module):
 
 class Runner:
     def __init__(
-        self, model: AudoFormer, feed: PixelFeed, world: World, precision: str, compiled: bool = False
+        self, model: AudoFormer, feed: PixelFeed, world: World, precision: str, compiled: Encode | None = None
     ) -> None:
         self.model = model
         self.feed = feed
         self.world = world
         self.precision = precision
-        self._graphed = compiled and world.device.type == "cuda"
+        self._graphed = compiled is not None and world.device.type == "cuda"
         # A fixed number of rows spares a recompile for a short batch, and lets processes gather evenly.
-        self._pads = compiled or world.size > 1
-        self._plain = _Forward(model, world, precision, feed.gives_state, compiled)
+        self._pads = compiled is not None or world.size > 1
+        self._plain = _Forward(model, world, precision, feed.gives_state)
+        self._plain.encode = compiled or model.encode
         self._synchronised: nn.Module = self._plain
         if world.size > 1:
             # The buffers already agree, since every BatchNorm sees the whole batch. Torch renamed the switch.
@@ -93,7 +88,7 @@ class Runner:
             inputs = batch.inputs
             if images is not None:
                 own, _ = self.world.share(torch.arange(count), len(inputs))
-                inputs = images[to_device(own, self.world.device)]
+                inputs = images[to_device(own, self.world.device)].contiguous()
             outputs: Outputs = self._synchronised(inputs, batch.real, count)
             return outputs
 

@@ -151,3 +151,17 @@ def test_a_sweep_runs_the_grid_and_shares_source_models(tmp_path, backbone, sour
     assert sorted(float(row["after"]) for row in rows) == pytest.approx(accuracies, abs=0.01)
     assert len(list((tmp_path / "sources").iterdir())) == 2
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_sweep_tells_the_models_image_size_from_the_default_one(tmp_path, source_model, target_images):
+    for size in (None, 224):
+        sweep(
+            target_images,
+            tmp_path,
+            {"epochs": [1]},
+            model=source_model,
+            image_size=size,
+            train_blocks=0,
+            **QUICK,
+        )
+    assert len(list((tmp_path / "adapted").iterdir())) == 2

@@ -7,7 +7,9 @@ from tests.support import assert_same_training, logged, predictions
 
 # All in one start, since importing takes longer than they do. Odd batches make the shards uneven.
 JOBS = """
+import functools
 import sys
+import torch
 import audoformer
 
 vit, source, target, out = sys.argv[1:]
@@ -16,6 +18,11 @@ audoformer.run(source, target, out + "/pixels", batch_size=13, **settings)
 audoformer.run(source, target, out + "/cached", batch_size=13, train_blocks=1, cache_gib=2e-4, **settings)
 audoformer.run(source, target, out + "/mixed", batch_size=13, method="shot++", **settings)
 audoformer.run(source, target, out + "/masked", batch_size=13, method="gsfda", **settings)
+if torch.distributed.is_initialized():
+    # Traces the collectives and the backward pass as Inductor would, in a tenth of the time.
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")
+    settings |= dict(compile=True, grad_checkpoint=True)
+    audoformer.run(source, target, out + "/compiled", batch_size=13, **settings)
 """
 
 
@@ -31,10 +38,11 @@ def test_two_processes_train_as_one_does(tmp_path, backbone, source_images, conf
         timeout=300,
     )
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("Adapting to") == 4
+    assert result.stderr.count("Adapting to") == 5
     monkeypatch.setattr(sys, "argv", [*arguments, str(tmp_path / "one")])
     exec(JOBS)
 
+    assert_same_training(tmp_path / "two/compiled/adapted", tmp_path / "one/pixels/adapted")
     for job in ("mixed", "masked"):
         assert_same_training(tmp_path / "two" / job / "adapted", tmp_path / "one" / job / "adapted")
     for job in ("pixels", "cached"):

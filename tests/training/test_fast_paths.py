@@ -1,5 +1,7 @@
 """Every exact fast path trains as `--reference` does."""
 
+import functools
+
 import pytest
 import torch
 
@@ -141,6 +143,27 @@ def test_precision_goes_by_the_card(monkeypatch, capability, precision):
 def test_precision_goes_by_the_processor(monkeypatch, native):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
     assert hardware.choose_precision("auto", CPU) == ("bf16" if native else "fp32")
+
+
+def test_a_broken_compiler_is_passed_over_unless_it_was_asked_for(adapt, monkeypatch):
+    def broken(graph, inputs):
+        raise OSError("no Python.h")
+
+    eager, _ = adapt("eager")
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=broken))
+    monkeypatch.setattr(hardware, "should_compile", lambda *_: True)
+    with pytest.raises(audoformer.TrainingError, match="--no-compile"):
+        adapt("asked", compile=True)
+    chosen, backends = adapt("chosen")
+    assert backends["compile"] is False
+    assert "without torch.compile" in (chosen / "summary.json").read_text()
+    assert_same_training(chosen, eager)
+
+
+def test_the_cache_keeps_to_a_containers_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "_CONTAINER_LIMIT", tmp_path / "memory.max")
+    (tmp_path / "memory.max").write_text("3000\n")
+    assert hardware.cache_budget(Settings(), CPU) == 1000
 
 
 def test_only_long_runs_on_a_working_gpu_compile_by_default(monkeypatch):

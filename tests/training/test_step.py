@@ -1,5 +1,7 @@
 """A training step never waits for the device, and a GPU trains as the reference does."""
 
+import json
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -12,7 +14,7 @@ from audoformer.reporting import Reporter
 from audoformer.settings import Settings
 from audoformer.training.distributed import World
 from audoformer.training.prepare import prepare_training
-from tests.support import QUICK, assert_same_training
+from tests.support import QUICK, assert_same_training, logged
 
 
 @pytest.fixture(params=["source", "audoformer", "shot", "shot++", "aad"])
@@ -65,12 +67,49 @@ def test_steps_on_a_gpu_never_synchronise(started_loop, settings):
     assert loop.optimiser.steps == 2 * loop.steps_per_epoch - 1
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_gpu_follows_the_reference(tmp_path, source_model, confusing_images, monkeypatch, compiled):
+@pytest.fixture
+def run_on_gpu(tmp_path, backbone, source_images, confusing_images, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    common = QUICK | {"device": "cuda", "epochs": 3, "cached_views": 0, "live_banks": False}
-    audoformer.adapt(source_model, confusing_images, tmp_path / "plain", reference=True, **common)
-    summary = audoformer.adapt(source_model, confusing_images, tmp_path / "fast", compile=compiled, **common)
-    assert summary.backends["mmd"] == "triton"
-    assert_same_training(tmp_path / "fast", tmp_path / "plain", ("im", "cst", "cmk"))
+    common = QUICK | {
+        "backbone": backbone,
+        "image_size": 32,
+        "device": "cuda",
+        "source_epochs": 2,
+        "epochs": 2,
+    }
+
+    def call(name, **settings):
+        audoformer.run(source_images, confusing_images, tmp_path / name, **common | settings)
+        return tmp_path / name
+
+    return call
+
+
+@pytest.mark.gpu
+def test_a_gpu_follows_the_reference(run_on_gpu):
+    plain, fast = run_on_gpu("plain", reference=True), run_on_gpu("fast", live_banks=False)
+    assert json.loads((fast / "adapted/summary.json").read_text())["backends"]["mmd"] == "triton"
+    for stage in ("source", "adapted"):
+        assert_same_training(fast / stage, plain / stage)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["audoformer", "shot++"])
+def test_cuda_graphs_follow_eager_steps(run_on_gpu, method):
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    eager, graphed = (run_on_gpu(str(on), method=method, train_blocks=1, compile=on) for on in (False, True))
+    assert counters["stats"]["unique_graphs"] > 0 and counters["inductor"]["cudagraph_skips"] == 0
+    for stage in ("source", "adapted"):
+        assert_same_training(graphed / stage, eager / stage)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_mixed_precision_trains_a_gpu_model(run_on_gpu, precision):
+    losses = [
+        line["loss"] for line in logged(run_on_gpu("half", precision=precision, source_epochs=6) / "source")
+    ]
+    full = [line["loss"] for line in logged(run_on_gpu("full", source_epochs=6) / "source")]
+    # The loss scaler may skip the first few steps.
+    assert losses[0] - losses[-1] > (full[0] - full[-1]) / 2 > 0

@@ -11,8 +11,11 @@ from nvidia.dali import Pipeline, fn, types
 from PIL import Image
 from torch import Tensor
 
+from audoformer.data.checking import map_files
 from audoformer.data.decoding import FORMATS, as_shown
 from audoformer.data.loaders.base import Loader
+
+_PNG_BIT_DEPTH = 24  # its offset in the file
 
 
 class DaliLoader(Loader):
@@ -23,7 +26,9 @@ class DaliLoader(Loader):
     def squares(self, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         if not batches:
             return
-        files = ([_encoded(self.paths[at]) for at in indices.tolist()] for indices in batches)
+        files = (
+            list(map_files(_encoded, [self.paths[at] for at in indices.tolist()])) for indices in batches
+        )
         pipeline = self._build(lambda: next(files), max(map(len, batches)))
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
         for indices in batches:
@@ -34,7 +39,7 @@ class DaliLoader(Loader):
         on_gpu = self.device.type == "cuda"
         pipeline = Pipeline(
             batch_size,
-            num_threads=min(8, os.cpu_count() or 1),
+            num_threads=min(8, len(os.sched_getaffinity(0))),
             device_id=self.device.index if on_gpu else None,
             exec_dynamic=True,  # outputs stay valid after the next run, so torch can take them uncopied
         )
@@ -55,12 +60,14 @@ class DaliLoader(Loader):
 def _encoded(path: Path) -> np.ndarray:
     """Bytes that DALI decodes to Pillow's picture.
 
-    DALI cannot read GIF and has its own ideas of transparency, CMYK and 16 bits, so all but plain JPEG goes
-    through Pillow first.
+    DALI cannot read GIF and has its own ideas of transparency, CMYK and 16 bits, so all but plain JPEG and
+    plain PNG goes through Pillow first.
     """
     content = path.read_bytes()
     with Image.open(io.BytesIO(content), formats=FORMATS) as image:
-        if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L"):
+        plain_png = image.format == "PNG" and content[_PNG_BIT_DEPTH] == 8 and b"eXIf" not in content
+        opaque = image.mode in ("RGB", "L") and not image.has_transparency_data
+        if not (opaque and (plain_png or image.format in ("JPEG", "MPO"))):
             buffer = io.BytesIO()
             as_shown(image).save(buffer, "BMP")
             content = buffer.getvalue()

@@ -30,9 +30,9 @@ class TorchLoader(Loader):
     def __init__(self, paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device) -> None:
         super().__init__(paths, preprocessing, device)
         on_gpu = device.type == "cuda"
-        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         # On a CPU the model has every core already, and workers would only take turns with it.
-        workers = min(_MAX_WORKERS, cores) if on_gpu else 0
+        cores = len(os.sched_getaffinity(0)) if on_gpu else 0
+        workers = min(_MAX_WORKERS, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
         self._requested: list[list[int]] = []
         self._loader = DataLoader(
             _Squares(paths, self.side),
