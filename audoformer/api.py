@@ -17,7 +17,14 @@ from audoformer.settings import DEMO, INHERITED, choose, given, resolve
 from audoformer.stages import Stage, predictions
 from audoformer.training.distributed import is_writer
 from audoformer.training.prepare import check_machine, explaining_failures, observe_images
-from audoformer.training.run_folder import Prediction, RunFolder, Summary, require_writable, write_predictions
+from audoformer.training.run_folder import (
+    SUMMARY,
+    Prediction,
+    RunFolder,
+    Summary,
+    require_predictions_file,
+    write_predictions,
+)
 
 Location = str | Path
 
@@ -119,11 +126,9 @@ def predict(
     """A class and a confidence for every image, also written to the CSV file `out` if it is given."""
     file = None if out is None else Path(out).expanduser()
     if file is not None:
-        if file.is_dir() or file.suffix.lower() != ".csv":
-            raise InputError(f"--out must name a .csv file, not {out}.")
+        require_predictions_file(file)
         if file.resolve() == Path(data).expanduser().resolve():
             raise InputError(f"--out would replace the list of images, {data}: choose another file.")
-        require_writable(file.parent)
     rows = predictions(*_classify(model, data, settings, quiet, labels="ignored"))
     if file is not None and is_writer():
         write_predictions(file, rows)
@@ -138,7 +143,13 @@ def load(model: Location) -> AudoFormer:
 def _stage_folders(out: Location, overwrite: bool) -> tuple[RunFolder, RunFolder]:
     if (Path(out).expanduser() / "config.json").exists():
         raise InputError(f"{out} already holds a single model, which would hide this run. Use another --out.")
-    return RunFolder(Path(out) / "source", overwrite), RunFolder(Path(out) / "adapted", overwrite)
+    source, adapted = Path(out).expanduser() / "source", Path(out).expanduser() / "adapted"
+    if (source / SUMMARY).exists() and not (adapted / SUMMARY).exists() and not overwrite:
+        raise InputError(
+            f"{out} holds a trained source model. Go on from it with "
+            f"`adapt --model {source} --out {adapted}`, or start again with --overwrite."
+        )
+    return RunFolder(source, overwrite), RunFolder(adapted, overwrite)
 
 
 def _classify(

@@ -50,7 +50,7 @@ class Settings:
         _TRAINING,
         "Train only the last N blocks, which is far quicker.",
         at_least=0,
-        unset="all",
+        unset="every block",
     )
     attention_decay: float = _setting(
         0.99, "Model", _SOURCE, "Decay of the moving average over the blocks' attention.", at_least=0, below=1

@@ -175,6 +175,39 @@ def test_a_damaged_or_newer_model_is_refused(tmp_path, source_model, file, damag
         audoformer.load(model)
 
 
+def test_predict_replaces_only_predictions(tmp_path, source_model, target_images):
+    (tmp_path / "labels.csv").write_text("path,label\na.jpg,mug\n")
+    with pytest.raises(InputError, match="does not hold predictions"):
+        audoformer.predict(source_model, target_images, tmp_path / "labels.csv")
+    for data in (target_images, target_images / "mug"):
+        audoformer.predict(source_model, data, tmp_path / "new.csv", **QUICK)
+    assert len(predictions(tmp_path / "new.csv")) == 12
+
+
+def test_the_weights_are_as_readable_as_the_other_files(adapted):
+    assert len({file.stat().st_mode for file in adapted.iterdir()}) == 1
+
+
+def test_a_source_class_without_an_image_is_refused(tmp_path, source_images):
+    lines = [f"{source_images}/{name}/{name}_0.jpg {number}\n" for number, name in enumerate(CLASSES, 1)]
+    (tmp_path / "list.txt").write_text("".join(lines))
+    with pytest.raises(InputError, match=r"class 0\..*count from 0"):
+        audoformer.train_source(tmp_path / "list.txt", tmp_path / "out")
+
+
+def test_an_interrupted_run_points_at_its_source_model(tmp_path, source_model, source_images, target_images):
+    shutil.copytree(source_model, tmp_path / "source")
+    with pytest.raises(InputError, match="adapt --model"):
+        audoformer.run(source_images, target_images, tmp_path)
+
+
+def test_heic_files_are_named_not_dropped(tmp_path, source_model, target_images):
+    data = shutil.copytree(target_images / "mug", tmp_path / "phone")
+    (data / "IMG_1.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(InputError, match=r"IMG_1\.HEIC: HEIC is not supported"):
+        audoformer.predict(source_model, data)
+
+
 def test_the_callers_random_state_is_left_alone(tmp_path, backbone, source_images):
     state = torch.get_rng_state()
     settings = {"backbone": backbone, "image_size": 32, "epochs": 1, "loader": "torch"}

@@ -1,7 +1,9 @@
 """Each command parses, calls the API and prints."""
 
 import json
+import sys
 from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +22,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(version("audoformer"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -103,6 +118,7 @@ def doctor(
     device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = "auto",
 ) -> None:
     """Say which back ends will run on this machine, and why the others will not."""
+    print("Running a small case on each back end...", file=sys.stderr)
     from audoformer.training.doctor import diagnose
 
     tables.print_diagnosis(diagnose(device))

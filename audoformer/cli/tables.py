@@ -40,7 +40,7 @@ def print_stage(summary: "Summary", out: Path) -> None:
         ("mean class accuracy", summary.mean_class_accuracy_before, summary.mean_class_accuracy_after),
     ):
         if before is None or after is None:
-            table.add_row(name, "-", "-", "no labels")
+            table.add_row(name, "-", "-", "no labels" if adapted else "none held out")
         else:
             table.add_row(name, f"{before:.1f}%", f"{after:.1f}%", f"{after - before:+.1f}")
     if adapted:

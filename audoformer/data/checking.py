@@ -68,6 +68,7 @@ def _digest_or_problem(path: Path) -> bytes | str:
     except Image.DecompressionBombError:
         return _TOO_LARGE
     except UnidentifiedImageError:
-        return "empty, or not an image"
+        is_heic = path.suffix.lower() in (".heic", ".heif")
+        return "HEIC is not supported; convert it to JPEG" if is_heic else "empty, or not an image"
     except Exception as error:  # Pillow's decoders raise many types for a damaged file
         return getattr(error, "strerror", None) or str(error)

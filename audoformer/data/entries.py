@@ -5,7 +5,8 @@ import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
-IMAGE_SUFFIX = r"\.(?:jpe?g|jfif|png|webp|bmp|tiff?|gif|avif|p[pgb]m)"
+# HEIC cannot be decoded. It is listed so that a phone's photographs are named, not silently left out.
+IMAGE_SUFFIX = r"\.(?:jpe?g|jfif|png|webp|bmp|tiff?|gif|avif|p[pgb]m|hei[cf])"
 _IMAGE_NAME = re.compile(IMAGE_SUFFIX + "$", re.IGNORECASE)
 
 

@@ -37,11 +37,17 @@ def open_images(
 ) -> ImageSet:
     """Open images for a model with these `classes` or, with None, a source set that defines its own."""
     entries = list_images(data, classes or ())
+    is_source = classes is None
     classes = source_classes(entries, reporter) if classes is None else classes
     indices = (
         [UNLABELLED] * len(entries) if labels == "ignored" else label_indices(entries, classes, reporter)
     )
     order = readable_in_content_order([entry.path for entry in entries], skip_bad, reporter)
+    if is_source and (empty := sorted(set(range(len(classes))) - {indices[at] for at in order})):
+        raise InputError(
+            f"The source has no readable image of class {some_of([classes[at] for at in empty])}. "
+            "Numbered classes must count from 0, without gaps."
+        )
     if labels == "required" and all(indices[at] == UNLABELLED for at in order):
         raise InputError(
             f"No image in {data} is labelled with one of the model's classes ({some_of(classes, 4)}). "

@@ -42,7 +42,10 @@ class Architecture:
 
     def __post_init__(self) -> None:
         if not timm.models.is_model_in_modules(self.name, _VIT_MODULES):
-            raise InputError(f"'{self.name}' is not one of timm's plain ViT, DeiT or DINOv2 architectures.")
+            raise InputError(
+                f"'{self.name}' is not one of timm's plain ViT, DeiT or DINOv2 architectures, such as "
+                "vit_base_patch16_224. A Hugging Face name has its owner too, as in facebook/dinov2-small."
+            )
         if unknown := sorted(self.arguments.keys() - _SHAPE_ARGUMENTS):
             raise InputError(f"The architecture '{self.name}' has unsupported arguments: {unknown}.")
 

@@ -45,6 +45,10 @@ def load_pretrained(name: str) -> Pretrained:
                 raise InputError("it is a trained AudoFormer model: give it to `adapt` as --model.")
             return (_timm_files if "architecture" in config else _transformers_files)(files, config)
         return _timm_name(name)
+    except LocalEntryNotFoundError as error:
+        raise InputError(
+            f"Cannot download the backbone '{name}': check your connection, and the spelling."
+        ) from error
     except KeyError as error:
         raise InputError(f"Cannot load the backbone '{name}': its files lack {error}.") from error
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:

@@ -45,7 +45,10 @@ def replacing(path: Path) -> Iterator[Path]:
     """A path to write that takes `path`'s place once it is whole."""
     partial = path.with_name(f".{path.name}.partial")
     try:
+        partial.touch()
+        usual_mode = partial.stat().st_mode
         yield partial
+        partial.chmod(usual_mode)  # safetensors makes its files private
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -69,7 +69,7 @@ class StateFeed(PixelFeed):
         for number, (cache, crops) in enumerate(zip(self.cache, self.views, strict=True), 1):
             name = view_name(self.backbone, self.loader, crops, held, self.precision) if shelf else ""
             # The processes compute a view together, so either all read it or none does.
-            if shelf and world.least(shelf.read(name, cache)):
+            if shelf and world.least(int(shelf.read(name, cache))):
                 continue
             self._compute(cache, crops, reporter, f"Caching view {number} of {len(self.views)}")
             if shelf and is_writer():

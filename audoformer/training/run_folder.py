@@ -97,6 +97,18 @@ def require_writable(folder: Path) -> None:
         raise InputError(f"Cannot write to {folder}: {existing} is not writable.")
 
 
+def require_predictions_file(file: Path) -> None:
+    """Only earlier predictions may be replaced: any other CSV may be someone's labels."""
+    if file.is_dir() or file.suffix.lower() != ".csv":
+        raise InputError(f"--out must name a .csv file, not {file}.")
+    require_writable(file.parent)
+    if file.exists():
+        with file.open("rb") as content:
+            heading = content.readline(100).strip()
+        if heading not in (b"", ",".join(Prediction._fields).encode()):
+            raise InputError(f"{file} exists and does not hold predictions. Choose another --out.")
+
+
 def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with (

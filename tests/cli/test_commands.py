@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from PIL import Image
@@ -94,6 +95,10 @@ def test_the_experiments_print_their_tables(command, tmp_path, source_images, ta
         "reproduce office31 --root {tmp} --out {tmp}/o --tasks A-D --methods aad " + small
     )
     assert status == 0 and "AaD" in out
+
+
+def test_the_version(command):
+    assert command("--version")[:2] == (0, version("audoformer") + "\n")
 
 
 def test_help_needs_no_torch():

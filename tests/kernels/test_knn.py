@@ -211,3 +211,8 @@ def test_replays_in_a_cuda_graph():
     queries.neg_()
     graph.replay()
     assert votes.tolist() == vote_by_definition(queries, bank, labels, classes)
+
+
+def test_arrays_are_refused_by_type():
+    with pytest.raises(TypeError, match="ndarray, Tensor, Tensor"):
+        knn_vote(torch.ones(2, 3).numpy(), torch.ones(2, 3), torch.arange(2), 2)

@@ -78,6 +78,9 @@ class KnnVote(nn.Module):
 
 
 def _check_tensors(queries: Tensor, bank: Tensor, bank_labels: Tensor) -> None:
+    if not all(isinstance(value, Tensor) for value in (queries, bank, bank_labels)):
+        kinds = ", ".join(type(value).__name__ for value in (queries, bank, bank_labels))
+        raise TypeError(f"queries, bank and bank_labels must be tensors, got {kinds}")
     if queries.ndim != 2 or bank.ndim != 2 or queries.shape[1] != bank.shape[1] or bank.shape[1] == 0:
         raise ValueError(
             "queries and bank must be matrices of one non-zero width, "

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..selection import first_working
+from ..triton_support import require_triton
 from . import cpu_backend
 from .pair_weights import PairWeights, pair_weights
 
@@ -43,6 +44,8 @@ def check_backend(name: str, device: torch.device, dtype: torch.dtype) -> None:
         raise TypeError(f"the {name} back end takes fp32, fp16 or bf16 rows, got {dtype}; use 'reference'")
     if name == "cpu" and device.type != "cpu":
         raise ValueError(f"the cpu back end needs rows on the cpu, got {device}")
+    if name == "triton":
+        require_triton(device)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 
-from audoformer_kernels import selection
+from audoformer_kernels import mk_mmd, selection
 from audoformer_kernels.mmd import backends, cpu_backend, reference, resolve_backend
 from tests.kernels.mmd.cases import KINDS, assert_matches_oracle, make_case
 
@@ -78,3 +78,10 @@ assert packages <= {"torch", "audoformer_kernels"}, packages
 assert "torch._dynamo" not in sys.modules and not torch.cuda.is_initialized()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_triton_on_cpu_rows_says_what_it_needs(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ValueError, match="needs a CUDA device, got cpu"):
+        mk_mmd(torch.ones(2, 3), torch.ones(2, 3), backend="triton")
