@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from audoformer.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
-    from audoformer.api import adapt, demo, evaluate, load, predict, run, train_source
+    from audoformer.api import adapt, demo, evaluate, export, load, predict, report, run, train_source
 
 __all__ = [
     "InputError",
@@ -13,8 +13,10 @@ __all__ = [
     "adapt",
     "demo",
     "evaluate",
+    "export",
     "load",
     "predict",
+    "report",
     "run",
     "train_source",
 ]

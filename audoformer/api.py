@@ -1,32 +1,36 @@
 """The commands as Python functions. Keywords beyond the named ones are settings, such as `epochs=3`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
 
 from audoformer.analysis.metrics import Scores, score
+from audoformer.data.datasets import as_files
 from audoformer.data.digits import write_digits
 from audoformer.data.image_set import ImageSet, Labels, open_images
 from audoformer.errors import InputError
 from audoformer.methods import refuse_ignored, without_ignored
+from audoformer.model.export import export_model
 from audoformer.model.network import AudoFormer
-from audoformer.model.storage import load_model, model_folder, new_model, resize_model
+from audoformer.model.opening import model_folder, open_model
+from audoformer.model.storage import CONFIG, WEIGHTS, load_model, new_model
+from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
-from audoformer.settings import DEMO, INHERITED, choose, given, resolve
+from audoformer.settings import DEMO, choose, given, resolve
 from audoformer.stages import Stage, predictions
-from audoformer.training.distributed import is_writer
-from audoformer.training.prepare import check_machine, explaining_failures, observe_images
-from audoformer.training.run_folder import (
-    SUMMARY,
-    Prediction,
-    RunFolder,
-    Summary,
-    require_predictions_file,
-    write_predictions,
-)
+from audoformer.training.prepare import check_machine, classify_images, explaining_failures
+from audoformer.training.results import Prediction, Summary, require_predictions_file, save_predictions
+from audoformer.training.run_folder import CHECKPOINT, SUMMARY, RunFolder
 
 Location = str | Path
+Model = Any
+"""A run folder; a `transformers` or timm classifier's name, folder or state dict; or a timm module."""
+Data = Any
+"""A folder, a list, a CSV, an image, or a `Dataset`."""
 
 
 class RunSummary(NamedTuple):
@@ -40,38 +44,40 @@ def train_source(
     *,
     config: Location | None = None,
     overwrite: bool = False,
+    resume: bool = False,
     quiet: bool = False,
     **settings: Any,
 ) -> Summary:
     """Train a model on labelled images, and write it to the folder `out`."""
     resolved = resolve(choose(settings, config, "source"))
-    stage = Stage("source", resolved, RunFolder(out, overwrite), data, None, quiet)
-    return stage.run(new_model(resolved, stage.images.classes))
+    stage = Stage("source", resolved, RunFolder(out, overwrite, resume), data, None, quiet)
+    stage.prepare(new_model(resolved, stage.images.classes))
+    with stage.folder.locked():
+        return stage.run()
 
 
 def adapt(
-    model: Location,
-    data: Location,
+    model: Model,
+    data: Data,
     out: Location,
     *,
     config: Location | None = None,
     overwrite: bool = False,
+    resume: bool = False,
     quiet: bool = False,
     **settings: Any,
 ) -> Summary:
-    """Adapt the model in a run folder to images, labelled or not, and write the result to `out`."""
+    """Adapt a model to images, labelled or not, and write the result to `out`."""
     chosen = choose(settings, config, "adapt")
-    original = model_folder(model)
-    if Path(out).expanduser().resolve() in (original.resolve(), Path(model).expanduser().resolve()):
-        raise InputError("--out is the model's own folder. The original is never altered: choose another.")
-    folder = RunFolder(out, overwrite)
-    network, trained_with = load_model(original)
-    resolved = resolve(chosen, {name: trained_with[name] for name in INHERITED if name in trained_with})
-    if resolved.backbone != trained_with.get("backbone", resolved.backbone):
-        raise InputError(f"The model's backbone is {trained_with['backbone']}, and `adapt` cannot change it.")
-    refuse_ignored(resolved.method, given(settings))
-    resize_model(network, resolved.image_size)
-    return Stage("adapt", resolved, folder, data, network.classes, quiet).run(network)
+    refuse_ignored(resolve(chosen).method, given(settings))
+    _require_apart(model, out)
+    folder = RunFolder(out, overwrite, resume)
+    network, resolved = open_model(model, chosen)
+    with as_files(data, network.preprocessing) as files:
+        stage = Stage("adapt", resolved, folder, files, network.classes, quiet)
+        stage.prepare(network)
+        with folder.locked():
+            return stage.run()
 
 
 def run(
@@ -81,19 +87,24 @@ def run(
     *,
     config: Location | None = None,
     overwrite: bool = False,
+    resume: bool = False,
     quiet: bool = False,
     **settings: Any,
 ) -> RunSummary:
     """Train on `source` into `out`/source, then adapt to `target` into `out`/adapted."""
-    resolved = resolve(choose(settings, config, "source", "adapt"))
+    resolved = resolve(choose(settings, config, "source", "adapt") | {"classes": None})
     refuse_ignored(resolved.method, given(settings))
-    if resolved.method == "audoformer" and not resolved.adm:
-        raise InputError("--no-adm cannot go with --method audoformer, which needs the ADM.")
-    source_folder, adapted_folder = _stage_folders(out, overwrite)
+    if "classes" in given(settings):
+        raise InputError("--classes is for `adapt`: train with `source` first.")
+    source_folder, adapted_folder = _stage_folders(out, overwrite, resume)
     first = Stage("source", resolved, source_folder, source, None, quiet)
     second = Stage("adapt", resolved, adapted_folder, target, first.images.classes, quiet)
-    model = new_model(resolved, first.images.classes)
-    return RunSummary(first.run(model), second.run(model))
+    first.prepare(new_model(resolved, first.images.classes))
+    with source_folder.locked(), adapted_folder.locked():
+        trained = first.run()
+        # A stage that was finished already has left its model on the disk, and not in memory.
+        second.prepare(first.model if first.trained else load_model(source_folder.path)[0])
+        return RunSummary(trained, second.run())
 
 
 def demo(
@@ -101,64 +112,108 @@ def demo(
     *,
     config: Location | None = None,
     overwrite: bool = False,
+    resume: bool = False,
     quiet: bool = False,
     **settings: Any,
 ) -> RunSummary:
     """A `run` from printed to handwritten digits, which are written to `out`/data."""
-    chosen = DEMO | choose(settings, config, "source", "adapt")
+    chosen = DEMO | choose(settings, config, "source", "adapt") | {"classes": None}
     refuse_ignored(resolve(chosen).method, given(settings))
-    _stage_folders(out, overwrite)
+    _stage_folders(out, overwrite, resume)
     printed, handwritten = write_digits(Path(out).expanduser() / "data")
-    return run(printed, handwritten, out, overwrite=overwrite, quiet=quiet, **without_ignored(chosen))
+    result = run(
+        printed, handwritten, out, overwrite=overwrite, resume=resume, quiet=quiet, **without_ignored(chosen)
+    )
+    if is_writer():
+        report(out, quiet=quiet)
+    return result
 
 
-def evaluate(model: Location, data: Location, *, quiet: bool = False, **settings: Any) -> Scores:
+def evaluate(model: Model, data: Data, *, quiet: bool = False, **settings: Any) -> Scores:
     """The model's accuracy on labelled images."""
-    images, logits = _classify(model, data, settings, quiet, labels="required")
-    scores = score(logits.argmax(dim=1), images.labels, images.classes)
+    with _classifying(model, data, settings, quiet, "required") as (images, rows):
+        position = {name: at for at, name in enumerate(images.classes)}
+        predicted = torch.tensor([position[row.label] for row in rows])
+    scores = score(predicted, images.labels[images.listed_order], images.classes)
     assert scores is not None
     return scores
 
 
 def predict(
-    model: Location, data: Location, out: Location | None = None, *, quiet: bool = False, **settings: Any
+    model: Model, data: Data, out: Location | None = None, *, quiet: bool = False, **settings: Any
 ) -> list[Prediction]:
     """A class and a confidence for every image, also written to the CSV file `out` if it is given."""
     file = None if out is None else Path(out).expanduser()
     if file is not None:
         require_predictions_file(file)
-        if file.resolve() == Path(data).expanduser().resolve():
+        if isinstance(data, Location) and file.resolve() == Path(data).expanduser().resolve():
             raise InputError(f"--out would replace the list of images, {data}: choose another file.")
-    rows = predictions(*_classify(model, data, settings, quiet, labels="ignored"))
-    if file is not None and is_writer():
-        write_predictions(file, rows)
-    return rows
+    with _classifying(model, data, settings, quiet, "ignored") as (_, rows):
+        written, returned = tee(rows)
+        if file is not None and is_writer():
+            save_predictions(file, written)
+        return list(returned)
 
 
-def load(model: Location) -> AudoFormer:
-    """The model in a run folder, as a torch module in eval mode on the CPU."""
-    return load_model(model_folder(model))[0]
+def load(model: Model, **settings: Any) -> AudoFormer:
+    """The model as a torch module, in eval mode on the CPU."""
+    return open_model(model, choose(settings, None, "open"))[0]
 
 
-def _stage_folders(out: Location, overwrite: bool) -> tuple[RunFolder, RunFolder]:
-    if (Path(out).expanduser() / "config.json").exists():
+def export(model: Model, out: Location, *, overwrite: bool = False, **settings: Any) -> None:
+    """Write the model as the ONNX file `out`, or to the folder `out` in the form that it came in."""
+    _require_apart(model, out)
+    export_model(lambda: load(model, **settings), Path(out).expanduser(), overwrite)
+
+
+def report(run: Location, *, quiet: bool = False) -> Path:
+    """Write a run's report, one HTML page that needs no other file, and return its path."""
+    from audoformer.run_report.page import write_report
+
+    return write_report(Path(run).expanduser(), Reporter(quiet))
+
+
+def _require_apart(model: Model, out: Location) -> None:
+    if isinstance(model, Location):
+        original = Path(model).expanduser()
+        own = {original, model_folder(model) or original}
+        if original.name == WEIGHTS:
+            own.add(original.parent)
+        if Path(out).expanduser().resolve() in {place.resolve() for place in own}:
+            raise InputError(
+                "--out is the model's own folder. The original is never altered: choose another."
+            )
+
+
+def _stage_folders(out: Location, overwrite: bool, resume: bool) -> tuple[RunFolder, RunFolder]:
+    root = Path(out).expanduser()
+    if (root / CONFIG).exists() or (root / CHECKPOINT).exists():
         raise InputError(f"{out} already holds a single model, which would hide this run. Use another --out.")
-    source, adapted = Path(out).expanduser() / "source", Path(out).expanduser() / "adapted"
-    if (source / SUMMARY).exists() and not (adapted / SUMMARY).exists() and not overwrite:
+    adapted = RunFolder(root / "adapted", overwrite, resume)
+    if (root / "source" / SUMMARY).exists() and not (overwrite or resume):
         raise InputError(
-            f"{out} holds a trained source model. Go on from it with "
-            f"`adapt --model {source} --out {adapted}`, or start again with --overwrite."
+            f"{out} holds an interrupted run. Go on with --resume, or start again with --overwrite."
         )
-    return RunFolder(source, overwrite), RunFolder(adapted, overwrite)
+    return RunFolder(root / "source", overwrite, resume), adapted
 
 
-def _classify(
-    model: Location, data: Location, settings: dict[str, Any], quiet: bool, labels: Labels
-) -> tuple[ImageSet, Tensor]:
-    resolved = resolve(choose(settings, None, "predict"))
-    check_machine(resolved)
-    network = load(model)
-    reporter = Reporter(quiet or not is_writer())
-    with reporter.showing_bars(), explaining_failures():
-        images = open_images(data, network.classes, resolved.skip_bad, reporter, labels)
-        return images, observe_images(network, images.paths, resolved, reporter).logits.cpu()
+@contextmanager
+def _classifying(
+    model: Model, data: Data, settings: dict[str, Any], quiet: bool, labels: Labels
+) -> Iterator[tuple[ImageSet, Iterator[Prediction]]]:
+    """The images, and their predictions in the listed order, computed a batch at a time."""
+    chosen = choose(settings, None, "predict")
+    check_machine(resolve(chosen))
+    network, resolved = open_model(model, chosen)
+    reporter = Reporter(quiet)
+
+    def rows(images: ImageSet) -> Iterator[Prediction]:
+        order = iter(images.listed_order)
+        for outputs in classify_images(
+            network, [images.paths[at] for at in images.listed_order], resolved, reporter
+        ):
+            yield from predictions(images, list(islice(order, len(outputs.logits))), outputs.logits)
+
+    with as_files(data, network.preprocessing) as files, reporter.showing_bars(), explaining_failures():
+        images = open_images(files, network.classes, resolved.skip_bad, reporter, labels)
+        yield images, rows(images)

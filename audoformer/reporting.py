@@ -1,12 +1,14 @@
 """Progress bars, notes and warnings. They go to standard error, so standard output stays parseable."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from audoformer.processes import is_writer
 
 Item = TypeVar("Item")
 
@@ -14,6 +16,8 @@ Item = TypeVar("Item")
 class Reporter:
     def __init__(self, quiet: bool = False) -> None:
         self.warnings: list[str] = []
+        self._warned: set[str] = set()
+        quiet = quiet or not is_writer()
         # File and class names are users' text: none of it may be read as markup.
         self._console = Console(stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False)
         self._bars = Progress(
@@ -33,7 +37,8 @@ class Reporter:
         self._console.print(message, style=style, soft_wrap=True)
 
     def warn(self, message: str) -> None:
-        if message not in self.warnings:
+        if message not in self._warned:
+            self._warned.add(message)
             self.warnings.append(message)
             self.say(f"Warning: {message}", style="yellow")
 
@@ -53,11 +58,17 @@ class Reporter:
             with self._bars:
                 yield
 
-    def track(self, items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
-        task = self._bars.add_task(description, total=len(items) if isinstance(items, Sized) else total)
+    @contextmanager
+    def counting(self, description: str, total: int | None, done: int = 0) -> Iterator[Callable[[], None]]:
+        """A bar, and the function that advances it."""
+        task = self._bars.add_task(description, total=total, completed=done)
         try:
-            for item in items:
-                yield item
-                self._bars.advance(task)
+            yield lambda: self._bars.advance(task)
         finally:
             self._bars.remove_task(task)
+
+    def track(self, items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+        with self.counting(description, len(items) if isinstance(items, Sized) else total) as advance:
+            for item in items:
+                yield item
+                advance()

@@ -11,14 +11,16 @@ from typing import Any, Literal, get_args
 
 import yaml
 
-from audoformer.errors import InputError
+from audoformer.errors import InputError, first_line
+from audoformer.files import read_text
 
-Job = Literal["source", "adapt", "predict"]
+Job = Literal["source", "adapt", "predict", "open"]
 
 _SOURCE: tuple[Job, ...] = ("source",)
 _ADAPT: tuple[Job, ...] = ("adapt",)
 _TRAINING: tuple[Job, ...] = ("source", "adapt")
 _ALL: tuple[Job, ...] = ("source", "adapt", "predict")
+_MAX_CONFIG_BYTES = 64 * 1024
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "below": operator.lt, "at most": operator.le}
 
 
@@ -33,13 +35,14 @@ class Settings:
     backbone: str = _setting(
         "google/vit-base-patch16-224",
         "Model",
-        _TRAINING,
-        "A ViT, DeiT or DINOv2: a timm name, a Hugging Face name or a folder.",
+        (*_ALL, "open"),
+        "A ViT, DeiT or DINOv2: a timm name, a Hugging Face name or a folder. "
+        "Beside a --model that is a state dict, its architecture.",
     )
     image_size: int = _setting(
         224,
         "Model",
-        _TRAINING,
+        (*_ALL, "open"),
         "Side of the model's input in pixels; the patch size must divide it.",
         at_least=1,
         at_most=2048,
@@ -48,9 +51,18 @@ class Settings:
         None,
         "Model",
         _TRAINING,
-        "Train only the last N blocks, which is far quicker.",
+        "Train only the last N blocks, which is far quicker, or `all`.",
         at_least=0,
-        unset="every block",
+        unset="all",
+        metavar="N|all",
+    )
+    classes: str | None = _setting(
+        None,
+        "Model",
+        ("adapt", "predict", "open"),
+        "A file that narrows the model's classes, and can rename and merge them.",
+        unset="all of them",
+        metavar="FILE",
     )
     attention_decay: float = _setting(
         0.99, "Model", _SOURCE, "Decay of the moving average over the blocks' attention.", at_least=0, below=1
@@ -59,8 +71,8 @@ class Settings:
     preset: str = _setting(
         "default", "Training", _TRAINING, "The set of defaults.", choices=("default", "paper")
     )
-    epochs: int = _setting(10, "Training", _ADAPT, "Passes over the target images.", at_least=1)
-    source_epochs: int = _setting(10, "Training", _SOURCE, "Passes over the source images.", at_least=1)
+    epochs: int = _setting(2, "Training", _ADAPT, "Passes over the target images.", at_least=1)
+    source_epochs: int = _setting(2, "Training", _SOURCE, "Passes over the source images.", at_least=1)
     batch_size: int = _setting(
         64, "Training", _ALL, "Images in a step, over all processes together.", at_least=1
     )
@@ -77,6 +89,7 @@ class Settings:
     skip_bad: bool = _setting(
         False, "Training", _ALL, "Leave out unreadable images, and list them, instead of stopping."
     )
+    tensorboard: bool = _setting(False, "Training", _TRAINING, "Also log to RUN/tensorboard.")
 
     method: str = _setting(
         "audoformer",
@@ -95,6 +108,30 @@ class Settings:
         "Share of each source class kept back to choose the checkpoint.",
         at_least=0,
         below=1,
+    )
+    source_refit: bool = _setting(
+        True, "Method", _SOURCE, "After each epoch, fit the head afresh to the images' pooled tokens."
+    )
+    class_shares: str = _setting(
+        "auto",
+        "Method",
+        _ADAPT,
+        "The target's class shares: equal, a file that states them, or auto to find out.",
+        metavar="auto|equal|FILE",
+    )
+    pseudo_labels: str = _setting(
+        "graph",
+        "Method",
+        _ADAPT,
+        "Label by the neighbour graph, or by the paper's centroids and vote.",
+        choices=("graph", "centroids"),
+    )
+    refit: bool = _setting(True, "Method", _ADAPT, "Fit the head to the pseudo-labels at each refresh.")
+    adm_loss: bool = _setting(
+        False, "Method", _ADAPT, "Run the ADM in every step, and apply the pseudo-label loss to it too."
+    )
+    distil_epochs: int = _setting(
+        2, "Method", _ADAPT, "Passes that distil an ADM for a model that has none.", at_least=1
     )
     alpha: float = _setting(0.3, "Method", _ADAPT, "Weight of the pseudo-label loss.", at_least=0)
     beta: float = _setting(0.1, "Method", _ADAPT, "Weight of the conditional MMD.", at_least=0)
@@ -131,7 +168,7 @@ class Settings:
         "auto", "Speed", _ADAPT, "Back end of the neighbour search.", choices=("auto", "torch", "faiss")
     )
     cached_views: int = _setting(
-        2,
+        1,
         "Speed",
         _TRAINING,
         "With --train-blocks, run the frozen blocks once on this many fixed views of each image; "
@@ -155,6 +192,7 @@ class Settings:
         _TRAINING,
         "A folder that keeps cached views for later runs on the same images.",
         unset="none",
+        metavar="DIR",
     )
     grad_checkpoint: bool = _setting(
         False, "Speed", _TRAINING, "Recompute activations in the backward pass, to fit a small card."
@@ -170,6 +208,11 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "epochs": 100,
         "source_epochs": 100,
         "attention_decay": 0.01,
+        "source_refit": False,
+        "class_shares": "equal",
+        "pseudo_labels": "centroids",
+        "refit": False,
+        "adm_loss": True,
         "centroid_momentum": 0.99,
         "cached_views": 0,
         "live_banks": False,
@@ -177,6 +220,17 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 # What `adapt` takes from its model unless told otherwise.
 INHERITED = ("backbone", "image_size", "train_blocks", "flip")
+# These change how a run goes, and not what it computes.
+_INCIDENTAL = {
+    "device",
+    "compile",
+    "loader",
+    "knn",
+    "cache_gib",
+    "cache_dir",
+    "grad_checkpoint",
+    "tensorboard",
+}
 DEMO: dict[str, Any] = {
     "backbone": "facebook/dinov2-small",
     "image_size": 56,
@@ -213,6 +267,11 @@ def value_type(name: str) -> type:
 
 def names_for(*jobs: Job) -> list[str]:
     return [name for name, setting in SETTINGS.items() if set(jobs) & set(setting.metadata["jobs"])]
+
+
+def deciding(settings: Settings, job: Job) -> dict[str, Any]:
+    """The settings that this job's result depends on."""
+    return {name: getattr(settings, name) for name in names_for(job) if name not in _INCIDENTAL}
 
 
 def given(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -254,13 +313,36 @@ def resolve(chosen: Mapping[str, Any], inherited: Mapping[str, Any] | None = Non
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(path.read_bytes()) or {}
-        if not isinstance(content, dict):
-            raise InputError("it must hold `name: value` lines.")
-        named = {str(key).replace("-", "_"): value for key, value in content.items()}
-        return {name: _checked(name, value) for name, value in named.items()}
-    except (OSError, yaml.YAMLError, InputError) as error:
-        raise InputError(f"Config file {path}: {error}") from error
+        # YAML forbids tabs where editors and JSON writers put them.
+        text = read_text(path, _MAX_CONFIG_BYTES).expandtabs(2)
+        return _read_settings(yaml.compose(text, yaml.SafeLoader))
+    except yaml.MarkedYAMLError as error:
+        mark = error.context_mark or error.problem_mark
+        raise InputError(
+            f"Config file {path}: line {mark.line + 1 if mark else 1}: {error.problem}."
+        ) from error
+    except (yaml.YAMLError, InputError, RecursionError) as error:
+        raise InputError(f"Config file {path}: {first_line(error)}") from error
+
+
+def _read_settings(document: yaml.Node | None) -> dict[str, Any]:
+    """From YAML's nodes, which know their lines and keep a key that comes twice."""
+    if not isinstance(document, yaml.MappingNode | None):
+        raise InputError("it must hold `name: value` lines.")
+    values: dict[str, Any] = {}
+    for key, node in document.value if document else ():
+        try:
+            if not (isinstance(key, yaml.ScalarNode) and isinstance(node, yaml.ScalarNode)):
+                raise InputError("a setting takes one value, not a list or a section.")
+            name = key.value.strip(" -").lower().replace("-", "_").replace(" ", "_")
+            # The setting's own type reads the rest: YAML takes 010 for eight, and 2024-05-01 for a date.
+            typed = node.tag.endswith((":bool", ":null"))
+            value = _checked(name, yaml.safe_load(node.value) if typed else node.value)
+            if values.setdefault(name, value) != value:
+                raise InputError(f"`{name}` is set twice, to different values.")
+        except InputError as error:
+            raise InputError(f"line {key.start_mark.line + 1}: {error}") from error
+    return values
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -268,7 +350,7 @@ def _checked(name: str, value: Any) -> Any:
         close = difflib.get_close_matches(name, SETTINGS, n=1)
         raise InputError(f"There is no setting '{name}'." + (f" Did you mean '{close[0]}'?" if close else ""))
     rules = SETTINGS[name].metadata
-    if value is None and "unset" in rules:
+    if (value is None and "unset" in rules) or (name, value) == ("train_blocks", "all"):
         return None
     value = _converted(name, value)
     if "choices" in rules and value not in rules["choices"]:

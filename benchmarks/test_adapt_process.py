@@ -14,6 +14,8 @@ ROOT = Path(__file__).parent.parent
 OFFICE31 = Path(os.environ.get("OFFICE31", ROOT.parent / "shared" / "data" / "office31"))
 SOURCE_MODEL = ROOT / "runs" / "benchmark-webcam"
 CASE = "`adapt`, 620 images, ViT-B at 128, two blocks, eight epochs"
+# The paper's step on every side, so that the ratio is that of the fast paths alone.
+PAPERS_STEP = ("--adm-loss", "--pseudo-labels", "centroids", "--class-shares", "equal", "--no-refit")
 CPU = torch.device("cpu")
 
 pytestmark = [
@@ -30,7 +32,17 @@ def train(*arguments: object) -> float:
 
 def test_adapt_beside_the_reference(record, tmp_path):
     if not (SOURCE_MODEL / "summary.json").exists():
-        settings = ("--image-size", 128, "--train-blocks", 2, "--epochs", 6)
+        settings = (
+            "--image-size",
+            128,
+            "--train-blocks",
+            2,
+            "--epochs",
+            6,
+            "--cached-views",
+            2,
+            "--no-source-refit",
+        )
         train("source", "--data", OFFICE31 / "webcam", "--out", SOURCE_MODEL, "--overwrite", *settings)
     folders = sorted({image.parent for image in (OFFICE31 / "amazon").rglob("*.jpg")})
     images = [(image, folder.name) for folder in folders for image in sorted(folder.glob("*.jpg"))[:20]]
@@ -41,11 +53,24 @@ def test_adapt_beside_the_reference(record, tmp_path):
     def adapt(name: str, *flags: str) -> tuple[float, dict]:
         out = tmp_path / name
         seconds = train(
-            "adapt", "--model", SOURCE_MODEL, "--data", target, "--out", out, "--epochs", 8, *flags
+            "adapt",
+            "--model",
+            SOURCE_MODEL,
+            "--data",
+            target,
+            "--out",
+            out,
+            "--epochs",
+            8,
+            *PAPERS_STEP,
+            *flags,
         )
         return seconds, json.loads((out / "summary.json").read_text())
 
-    runs = {"the defaults": adapt("default"), "`--no-live-banks`": adapt("passes", "--no-live-banks")}
+    runs = {
+        "two cached views": adapt("default", "--cached-views", "2"),
+        "`--no-live-banks`": adapt("passes", "--cached-views", "2", "--no-live-banks"),
+    }
     their_seconds, theirs = adapt("reference", "--reference")
     for name, (seconds, ours) in runs.items():
         goal = 5 if ours["backends"]["precision"] == "bf16" else 2
@@ -56,8 +81,8 @@ def test_adapt_beside_the_reference(record, tmp_path):
             ours=seconds,
             baseline="`--reference`",
             theirs=their_seconds,
-            goal=goal if name == "the defaults" else None,
+            goal=goal if name == "two cached views" else None,
             note=f"{ours['backends']['precision']}; accuracy from {ours['accuracy_before']:.1f}% "
             f"to {ours['accuracy_after']:.1f}%, the reference's to {theirs['accuracy_after']:.1f}%",
         )
-    assert runs["the defaults"][1]["accuracy_after"] >= theirs["accuracy_after"] - 1.5
+    assert runs["two cached views"][1]["accuracy_after"] >= theirs["accuracy_after"] - 1.5

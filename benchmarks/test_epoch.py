@@ -16,7 +16,8 @@ import torch
 from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 
-from audoformer.data.loaders import Preprocessing, dali_installed, open_loader
+from audoformer.data.loaders import dali_installed, open_loader
+from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.sampling import centre_crops, even_batches
 from audoformer.methods.audoformer import AudoFormerMethod
 from audoformer.model.architecture import Architecture
@@ -26,13 +27,15 @@ from audoformer.reporting import Reporter
 from audoformer.settings import resolve
 from audoformer.training import hardware
 from audoformer.training.distributed import World
-from audoformer.training.prepare import prepare_training
+from audoformer.training.prepare import open_feed, prepare_training
 from benchmarks.harness.memory import can_measure_memory, peak_mib
 from benchmarks.harness.timing import finished, median_seconds
 from benchmarks.timm_baseline import TimmTrainer
 
 BATCH = 64
 ROUNDS = 3
+# Every side runs the ADM in each step, as the paper does, so that all do the same work.
+PAPERS_STEP = {"adm_loss": True, "pseudo_labels": "centroids", "class_shares": "equal", "refit": False}
 
 
 @dataclass(frozen=True)
@@ -68,10 +71,12 @@ def case(device, tmp_path):
 
 class Ours:
     def __init__(self, model, paths, device, **chosen):
-        method = AudoFormerMethod(copy.deepcopy(model), resolve(chosen), device, len(paths))
+        method = AudoFormerMethod(copy.deepcopy(model), resolve(PAPERS_STEP | chosen), device, len(paths))
         self.lines, self.epochs = [], itertools.count()
-        self.loop, _ = prepare_training(method, paths, World(device), Reporter(quiet=True), self.lines.append)
-        self.first_logits = self.loop.start()
+        place = (World(device), Reporter(quiet=True))
+        self.loop, _ = prepare_training(method, open_feed(method, paths, *place), *place, self.lines.append)
+        self.loop.start()
+        self.first_logits = self.loop.before.logits
 
     def epoch(self):
         list(self.loop.epoch(next(self.epochs)))
@@ -134,7 +139,7 @@ def test_an_epoch(case, record):
     record(**step, ours=100 * ours.latest("data_wait"), unit="% waiting for data", limit=2)
     del ours
 
-    timm = TimmTrainer(copy.deepcopy(model), paths, resolve({}), device, dtype)
+    timm = TimmTrainer(copy.deepcopy(model), paths, resolve(PAPERS_STEP), device, dtype)
     torch.testing.assert_close(timm.observe().logits, expected, **close)
     timm_seconds = epoch_seconds(timm, device)
     for name in seconds:
@@ -143,7 +148,10 @@ def test_an_epoch(case, record):
 
 def test_the_loaders(case, record):
     device, scale, model, paths = case
-    batches, crops = even_batches(torch.arange(len(paths)), BATCH), centre_crops(len(paths), scale.image_size)
+    batches, crops = (
+        even_batches(torch.arange(len(paths)), BATCH),
+        centre_crops(len(paths), model.preprocessing.margin),
+    )
     names = ["torch", "memory"] + ["dali"] * dali_installed()
     loaders = {
         name: open_loader(name, paths, model.preprocessing, device, 0, Reporter(quiet=True)) for name in names

@@ -26,7 +26,9 @@ def test_a_refresh(device, record, rows):
     features = [
         centres[labels] + torch.randn(rows, FEATURE_WIDTH, device=device) for labels in (truth, mistaken)
     ]
-    outputs = Outputs(*(part for space in features for part in (space, space @ centres.T / 64)))
+    outputs = Outputs(
+        *(part for space in features for part in (space, space @ centres.T / 64)), features[0][:, :0]
+    )
     result = {}
 
     def refresh():

@@ -56,7 +56,7 @@ class Hooked(nn.Module):
         self.branches.clear()
         features = self.model.neck(pooled)
         auxiliary = self.model.adm(attention.transpose(1, 2).unflatten(2, vit.patch_embed.grid_size))
-        return tuple(part.float() for part in (features, self.model.classifier(features), *auxiliary))
+        return tuple(part.float() for part in (features, self.model.classifier(features), *auxiliary, pooled))
 
 
 class TimmTrainer:

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import shlex
 
 import pytest
 import torch
@@ -54,3 +55,18 @@ def source_model(tmp_path_factory, backbone, source_images):
     out = tmp_path_factory.mktemp("model")
     audoformer.train_source(source_images, out, backbone=backbone, image_size=32, epochs=4, **QUICK)
     return out
+
+
+@pytest.fixture
+def command(capsys, tmp_path, backbone, source_images, target_images, source_model):
+    """Runs a command line, and returns its status, its output and its errors."""
+    from audoformer.cli import main
+
+    places = {"vit": backbone, "source": source_images, "target": target_images, "model": source_model}
+
+    def call(line):
+        with pytest.raises(SystemExit) as stop:
+            main([word.format(tmp=tmp_path, **places) for word in shlex.split(line)])
+        return stop.value.code, *capsys.readouterr()
+
+    return call

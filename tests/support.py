@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from audoformer.methods.base import Step
 from audoformer.model.architecture import Architecture
+from audoformer.model.network import Outputs
 from audoformer.model.storage import new_model
 from audoformer.settings import Settings
 
@@ -50,6 +51,12 @@ def write_images(root, counts=(12, 12, 12), seed=0, haze=0.0, tint=0.0):
 def at_angles(*degrees):
     radians = torch.tensor(degrees).deg2rad()
     return torch.stack([radians.cos(), radians.sin()], dim=1)
+
+
+def outputs_of(features, logits, aux_features=None, aux_logits=None):
+    """The features stand in for the tokens, and the main space for an auxiliary one that is left out."""
+    auxiliary = (features, logits) if aux_features is None else (aux_features, aux_logits)
+    return Outputs(features, logits, *auxiliary, features)
 
 
 def step_on(outputs, indices=None, progress=0.0):

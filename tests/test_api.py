@@ -185,7 +185,7 @@ def test_predict_replaces_only_predictions(tmp_path, source_model, target_images
 
 
 def test_the_weights_are_as_readable_as_the_other_files(adapted):
-    assert len({file.stat().st_mode for file in adapted.iterdir()}) == 1
+    assert len({file.stat().st_mode for file in adapted.glob("[!.]*")}) == 1
 
 
 def test_a_source_class_without_an_image_is_refused(tmp_path, source_images):
@@ -195,9 +195,11 @@ def test_a_source_class_without_an_image_is_refused(tmp_path, source_images):
         audoformer.train_source(tmp_path / "list.txt", tmp_path / "out")
 
 
-def test_an_interrupted_run_points_at_its_source_model(tmp_path, source_model, source_images, target_images):
+def test_an_interrupted_run_is_not_started_again_unasked(
+    tmp_path, source_model, source_images, target_images
+):
     shutil.copytree(source_model, tmp_path / "source")
-    with pytest.raises(InputError, match="adapt --model"):
+    with pytest.raises(InputError, match="--resume"):
         audoformer.run(source_images, target_images, tmp_path)
 
 

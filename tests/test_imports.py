@@ -10,12 +10,13 @@ LAYERS = [
     {"__init__"},
     {"experiments"},
     {"api"},
-    {"stages"},
+    {"stages", "run_report"},
     {"training", "analysis"},
     {"methods"},
     {"model"},
     {"data"},
     {"settings", "reporting"},
+    {"files", "processes"},
     {"errors"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

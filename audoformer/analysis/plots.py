@@ -7,20 +7,22 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from PIL import Image
 
-from audoformer.model.storage import replacing
+from audoformer.files import replacing
 
 FORMATS = (".png", ".pdf", ".svg")
-_PLAIN_TEXT: Any = {"text.parse_math": False}
+FEWEST_TO_EMBED = 4
+PLAIN_TEXT: Any = {"text.parse_math": False}
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:
         figure.savefig(partial, format=path.suffix[1:].lower(), dpi=150)
 
 
-@matplotlib.rc_context(_PLAIN_TEXT)
+@matplotlib.rc_context(PLAIN_TEXT)
 def plot_sweep(points: Sequence[Mapping[str, Any]], accuracies: Sequence[float], path: Path) -> None:
     """The first setting runs along the axis, with a line for each combination of the others."""
     along, *others = points[0]
@@ -37,10 +39,10 @@ def plot_sweep(points: Sequence[Mapping[str, Any]], accuracies: Sequence[float],
     axes.grid(alpha=0.3)
     if others:
         figure.legend(loc="outside right upper", fontsize="small")
-    _save(figure, path)
+    save(figure, path)
 
 
-@matplotlib.rc_context(_PLAIN_TEXT)
+@matplotlib.rc_context(PLAIN_TEXT)
 def plot_heat_maps(
     pictures: Sequence[np.ndarray],
     columns: Sequence[tuple[str, Sequence[np.ndarray], Sequence[str]]],
@@ -58,11 +60,11 @@ def plot_heat_maps(
             axes.imshow(maps[row], extent=whole, cmap="turbo", alpha=0.5, interpolation="bilinear")
             axes.set_xlabel(captions[row], fontsize="small")
             axes.set_title("" if row else title, fontsize="small")
-    _save(figure, path)
+    save(figure, path)
 
 
-@matplotlib.rc_context(_PLAIN_TEXT)
-def plot_feature_maps(panels: Sequence[tuple[str, np.ndarray, np.ndarray, np.ndarray]], path: Path) -> None:
+@matplotlib.rc_context(PLAIN_TEXT)
+def feature_maps(panels: Sequence[tuple[str, np.ndarray, np.ndarray, np.ndarray]]) -> Figure:
     """A panel has a title, the target's points, their classes, and the source's points, which may be none."""
     figure = Figure(figsize=(4.2 * len(panels), 4.4), layout="constrained")
     for axes, (title, target, classes, source) in zip(
@@ -75,4 +77,21 @@ def plot_feature_maps(panels: Sequence[tuple[str, np.ndarray, np.ndarray, np.nda
         else:
             axes.scatter(*target.T, s=5, color=matplotlib.colormaps["tab20"](classes * 3 % 20))
         axes.set(title=title, xticks=[], yticks=[])
-    _save(figure, path)
+    return figure
+
+
+def embedded(features: np.ndarray) -> np.ndarray:
+    """[N, 2]: t-SNE of unit-length rows."""
+    from sklearn.manifold import TSNE
+
+    # A random start, since the usual one divides by zero where the rows are all alike.
+    tsne = TSNE(perplexity=min(30, (len(features) - 1) / 3), max_iter=500, init="random", random_state=0)
+    return np.asarray(tsne.fit_transform(features.astype(np.float32)))
+
+
+def overlaid(picture: np.ndarray, heat: np.ndarray, side: int) -> Image.Image:
+    """A picture, from 0 to 1, under a map of any scale."""
+    scaled = Image.fromarray((heat / max(heat.max(), 1e-30)).astype(np.float32))
+    smooth = np.asarray(scaled.resize((side, side), Image.Resampling.BICUBIC)).clip(0, 1)
+    colours = Image.fromarray(matplotlib.colormaps["turbo"](smooth, bytes=True)[..., :3])
+    return Image.blend(Image.fromarray((255 * picture).astype(np.uint8)).resize((side, side)), colours, 0.45)

@@ -36,7 +36,7 @@ def attention_maps(model: AudoFormer, images: Tensor) -> np.ndarray:
     maps = []
 
     def capture(attention: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        maps.append(_first_tokens_attention(attention, inputs[0])[:, vit.num_prefix_tokens :])
+        maps.append(_first_tokens_attention(attention, inputs[0])[0].mean(dim=1)[:, vit.num_prefix_tokens :])
 
     hooks = [block.attn.register_forward_pre_hook(capture) for block in vit.blocks]
     try:
@@ -50,7 +50,42 @@ def attention_maps(model: AudoFormer, images: Tensor) -> np.ndarray:
     return torch.stack([*maps, fused]).unflatten(2, vit.patch_embed.grid_size).cpu().numpy()
 
 
-def _first_tokens_attention(attention: Any, tokens: Tensor) -> Tensor:
-    queries, keys, _ = attention.qkv(tokens).unflatten(2, (3, attention.num_heads, -1)).unbind(2)
+def class_attention(model: AudoFormer, images: Tensor) -> np.ndarray:
+    """[B, H, W]: the class token's attention to each patch, where more of it would raise the top logit.
+
+    Attention alone mostly shows the few background patches that a ViT keeps its notes in.
+    """
+    backbone, vit = model.backbone, model.backbone.vit
+    captured: list[tuple[Any, Tensor]] = []
+    mixtures: list[Tensor] = []
+    hooks = []
+    for block in vit.blocks[backbone.first_captured :]:
+        hooks.append(block.attn.register_forward_pre_hook(lambda layer, x: captured.append((layer, x[0]))))
+        hooks.append(block.attn.proj.register_forward_pre_hook(lambda _, x: mixtures.append(x[0])))
+    try:
+        logits = model.classify(backbone(images.clone().requires_grad_())[0])[1]
+    finally:
+        for hook in hooks:
+            hook.remove()
+    maps = []
+    for (attention, tokens), gradient in zip(
+        captured, torch.autograd.grad(logits.amax(dim=1).sum(), mixtures), strict=True
+    ):
+        weights, values = _first_tokens_attention(attention, tokens)
+        effect = torch.einsum("bhd,bthd->bht", gradient[:, 0].unflatten(1, (attention.num_heads, -1)), values)
+        maps.append((weights * effect).clamp(min=0).mean(dim=1)[:, vit.num_prefix_tokens :])
+    return torch.stack(maps).sum(dim=0).unflatten(1, vit.patch_embed.grid_size).cpu().numpy()
+
+
+def as_pictures(model: AudoFormer, images: Tensor) -> list[np.ndarray]:
+    """The crops that the model saw, from 0 to 1."""
+    pixels = images.permute(0, 2, 3, 1).cpu().numpy()
+    return list((pixels * model.preprocessing.std + model.preprocessing.mean).clip(0, 1))
+
+
+@torch.no_grad()
+def _first_tokens_attention(attention: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Each head's weights, [B, heads, tokens], and the values that they mix."""
+    queries, keys, values = attention.qkv(tokens).unflatten(2, (3, attention.num_heads, -1)).unbind(2)
     scores = torch.einsum("bhd,bthd->bht", attention.q_norm(queries[:, 0]), attention.k_norm(keys))
-    return (scores * attention.scale).softmax(dim=2).mean(dim=1)
+    return (scores * attention.scale).softmax(dim=2), values

@@ -1,20 +1,44 @@
 """The `audoformer-train` command."""
 
 import os
+import signal
 import sys
 
 from audoformer.cli import experiments
 from audoformer.cli.commands import app
 from audoformer.errors import InputError, TrainingError
+from audoformer.processes import STOPPING_SIGNALS
 
 app.add_typer(experiments.app)
+
+
+class _Stopped(BaseException):
+    """Not a KeyboardInterrupt, which typer would swallow."""
+
+
+def _stop(*_: object) -> None:
+    raise _Stopped
 
 
 def main(arguments: list[str] | None = None) -> None:
     # Huge pages spare a CPU run the page faults of its large, short-lived activations.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    handlers = {number: signal.signal(number, _stop) for number in STOPPING_SIGNALS}
     try:
         app(arguments, prog_name="audoformer-train")
     except (InputError, TrainingError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except _Stopped:
+        resumable = (sys.argv[1:] if arguments is None else arguments)[0] in (
+            "demo",
+            "run",
+            "source",
+            "adapt",
+        )
+        sys.exit(
+            "Stopped." + (" The same command with --resume goes on from the last checkpoint." * resumable)
+        )
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

@@ -11,8 +11,19 @@ import typer
 
 import audoformer
 from audoformer.cli import tables
-from audoformer.cli.options import Config, Images, Labelled, Model, Out, Overwrite, path_option, with_settings
-from audoformer.settings import DEMO, INHERITED
+from audoformer.cli.options import (
+    FROM_THE_MODEL,
+    Config,
+    Images,
+    Labelled,
+    Model,
+    Out,
+    Overwrite,
+    Resume,
+    path_option,
+    with_settings,
+)
+from audoformer.settings import DEMO
 
 app = typer.Typer(
     help="Adapt a Vision Transformer to your own images, without their labels or its training data.",
@@ -38,55 +49,72 @@ def _options(
 
 
 @app.command()
-@with_settings("source", "adapt", defaults=DEMO)
+@with_settings("source", "adapt", defaults=DEMO, without=("classes",))
 def demo(
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write.")] = Path("runs/demo"),
     config: Config = None,
     overwrite: Overwrite = False,
+    resume: Resume = False,
     **settings: Any,
 ) -> None:
     """Adapt from printed to handwritten digits. Needs no data set and no GPU."""
-    tables.print_run(audoformer.demo(out, config=config, overwrite=overwrite, **settings), out)
+    tables.print_run(audoformer.demo(out, config=config, overwrite=overwrite, resume=resume, **settings), out)
+    tables.say(f"Report: {out / 'report.html'}")
 
 
 @app.command()
-@with_settings("source", "adapt")
+@with_settings("source", "adapt", without=("classes",))
 def run(
     source: Labelled,
     target: Images,
     out: Out,
     config: Config = None,
     overwrite: Overwrite = False,
+    resume: Resume = False,
     **settings: Any,
 ) -> None:
     """Train on the source, then adapt to the target. Writes RUN/source and RUN/adapted."""
-    tables.print_run(audoformer.run(source, target, out, config=config, overwrite=overwrite, **settings), out)
+    tables.print_run(
+        audoformer.run(source, target, out, config=config, overwrite=overwrite, resume=resume, **settings),
+        out,
+    )
 
 
 @app.command()
 @with_settings("source")
 def source(
-    data: Labelled, out: Out, config: Config = None, overwrite: Overwrite = False, **settings: Any
+    data: Labelled,
+    out: Out,
+    config: Config = None,
+    overwrite: Overwrite = False,
+    resume: Resume = False,
+    **settings: Any,
 ) -> None:
     """Train a source model on labelled images."""
     tables.print_stage(
-        audoformer.train_source(data, out, config=config, overwrite=overwrite, **settings), out
+        audoformer.train_source(data, out, config=config, overwrite=overwrite, resume=resume, **settings), out
     )
 
 
 @app.command()
-@with_settings("adapt", defaults=dict.fromkeys(INHERITED, "the model's"))
+@with_settings("adapt", defaults=FROM_THE_MODEL)
 def adapt(
-    model: Model, data: Images, out: Out, config: Config = None, overwrite: Overwrite = False, **settings: Any
+    model: Model,
+    data: Images,
+    out: Out,
+    config: Config = None,
+    overwrite: Overwrite = False,
+    resume: Resume = False,
+    **settings: Any,
 ) -> None:
     """Adapt a model to your images. Their labels, if any, only score the result."""
     tables.print_stage(
-        audoformer.adapt(model, data, out, config=config, overwrite=overwrite, **settings), out
+        audoformer.adapt(model, data, out, config=config, overwrite=overwrite, resume=resume, **settings), out
     )
 
 
 @app.command()
-@with_settings("predict")
+@with_settings("predict", defaults=FROM_THE_MODEL)
 def evaluate(
     model: Model,
     data: Labelled,
@@ -96,13 +124,13 @@ def evaluate(
     """Measure a model's accuracy on labelled images."""
     scores = audoformer.evaluate(model, data, **settings)
     if as_json:
-        print(json.dumps(asdict(scores)))
+        tables.say(json.dumps(asdict(scores)))
     else:
         tables.print_scores(scores)
 
 
 @app.command()
-@with_settings("predict")
+@with_settings("predict", defaults=FROM_THE_MODEL)
 def predict(
     model: Model,
     data: Images,
@@ -110,7 +138,30 @@ def predict(
     **settings: Any,
 ) -> None:
     """Write a class and a confidence for every image."""
-    print(f"Wrote {len(audoformer.predict(model, data, out, **settings)):,} predictions to {out}")
+    tables.say(f"Wrote {len(audoformer.predict(model, data, out, **settings)):,} predictions to {out}")
+
+
+@app.command()
+@with_settings("open", defaults=FROM_THE_MODEL)
+def export(
+    model: Model,
+    out: Annotated[
+        Path, path_option("FILE.onnx|DIR", "An ONNX file, or a folder for the model's original form.")
+    ],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that --out holds.")] = False,
+    **settings: Any,
+) -> None:
+    """Write a model as ONNX, or back in the Hugging Face or timm form that it came in."""
+    audoformer.export(model, out, overwrite=overwrite, **settings)
+    tables.say(f"Wrote {out}")
+
+
+@app.command()
+def report(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of a finished run.")],
+) -> None:
+    """Write RUN/report.html, one page that shows what the run changed."""
+    tables.say(f"Report: {audoformer.report(run)}")
 
 
 @app.command()

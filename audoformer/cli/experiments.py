@@ -7,7 +7,7 @@ import typer
 import yaml
 
 from audoformer.cli import tables
-from audoformer.cli.options import Config, Images, Labelled, path_option, with_settings
+from audoformer.cli.options import FROM_THE_MODEL, Config, Images, Labelled, path_option, with_settings
 from audoformer.errors import InputError
 
 app = typer.Typer()
@@ -25,7 +25,7 @@ def _split(values: str) -> list[Any]:
 
 
 @app.command(rich_help_panel=PANEL)
-@with_settings("source", "adapt", without=("backbone", "method", "seed", "adm"))
+@with_settings("source", "adapt", without=("backbone", "method", "seed", "adm", "classes"))
 def reproduce(
     dataset: Annotated[str, typer.Argument(help="office31, office-home or visda-c.")],
     root: Annotated[Path, path_option("DIR", "The folder that holds the data set's domains.")],
@@ -84,7 +84,7 @@ def sweep(
 
 
 @app.command(rich_help_panel=PANEL)
-@with_settings("predict")
+@with_settings("predict", defaults=FROM_THE_MODEL)
 def figure(
     kind: Annotated[str, typer.Argument(help="grad-cam, tsne or attention.")],
     model: Annotated[list[Path], path_option("RUN", "A run; repeat it to compare runs side by side.")],

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from audoformer.settings import SETTINGS, Job, described, flag, names_for, value_type
+from audoformer.settings import INHERITED, SETTINGS, Job, described, flag, names_for, value_type
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -20,10 +20,22 @@ Labelled = Annotated[
     Path, path_option("DATA", "Labelled images: a folder of class folders, a list or a CSV.")
 ]
 Images = Annotated[Path, path_option("DATA", "Images: a folder, a list or a CSV. Labels are not needed.")]
-Model = Annotated[Path, path_option("RUN", "The --out folder of an earlier run.")]
+Model = Annotated[
+    str,
+    typer.Option(
+        "--model",
+        metavar="MODEL",
+        help="A run folder; a Hugging Face or timm ViT classifier, by name or folder; or a state dict.",
+        show_default=False,
+    ),
+]
 Out = Annotated[Path, path_option("RUN", "The folder to write.")]
 Config = Annotated[Path | None, path_option("FILE", "A YAML file of settings. Flags win over it.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a run that --out already holds.")]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Go on from the last checkpoint in --out, if there is one.")
+]
+FROM_THE_MODEL = dict.fromkeys(INHERITED, "the model's")
 
 
 def with_settings(
@@ -57,8 +69,10 @@ def _parameter(name: str, jobs: tuple[Job, ...], defaults: Mapping[str, Any]) ->
         *flags,
         help=described(name),
         show_default=("on" if default else "off") if isinstance(default, bool) else str(default),
-        metavar="DIR" if name.endswith("_dir") else {int: "N", float: "X", str: "NAME"}.get(kind),
+        metavar=rules.get("metavar", {int: "N", float: "X", str: "NAME"}.get(kind)),
         rich_help_panel=rules["group"],
     )
-    annotation: Any = Annotated[kind | None, option]
+    # A setting with its own metavar takes words too, and is converted with the config file's values.
+    parsed = str if "metavar" in rules else kind
+    annotation: Any = Annotated[parsed | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

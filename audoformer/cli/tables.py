@@ -1,6 +1,5 @@
 """The closing tables."""
 
-import os
 from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
@@ -10,16 +9,18 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from audoformer.processes import is_writer
+
 if TYPE_CHECKING:
     from audoformer.analysis.metrics import Scores
     from audoformer.api import RunSummary
     from audoformer.experiments.tables import Table as Results
     from audoformer.training.doctor import Finding
-    from audoformer.training.run_folder import Summary
+    from audoformer.training.results import Summary
 
 
-def _print(*parts: Table | str) -> None:
-    console = Console(markup=False, emoji=False, highlight=False, quiet=os.environ.get("RANK", "0") != "0")
+def say(*parts: Table | str) -> None:
+    console = Console(markup=False, emoji=False, highlight=False, quiet=not is_writer())
     for part in parts:
         console.print(part, soft_wrap=isinstance(part, str))
 
@@ -31,7 +32,11 @@ def print_run(result: "RunSummary", out: Path) -> None:
 
 def print_stage(summary: "Summary", out: Path) -> None:
     adapted = summary.stage == "adapt"
-    title = f"Target, {summary.images:,} images" if adapted else "Held-out source images"
+    title = (
+        f"Target, {summary.images:,} images"
+        if adapted
+        else f"Source, {summary.scored_images:,} images held out"
+    )
     table = Table(
         title, *(Column(name, justify="right") for name in ("before", "after", "change")), box=box.SIMPLE
     )
@@ -45,11 +50,17 @@ def print_stage(summary: "Summary", out: Path) -> None:
             table.add_row(name, f"{before:.1f}%", f"{after:.1f}%", f"{after - before:+.1f}")
     if adapted:
         table.add_row("predictions changed", "", "", f"{summary.changed_predictions:,}")
+    notes = []
+    if summary.health:
+        notes.append(
+            f"Class shares: {summary.health['class_shares']}. Without labels: {summary.health['verdict']}."
+        )
     ran = ", ".join(
         f"{name} {value}".lower() for name, value in summary.backends.items() if value is not None
     )
-    _print(
+    say(
         table,
+        *notes,
         f"Took {timedelta(seconds=round(summary.seconds))} on {summary.device} ({ran}).",
         f"Model: {out}" + (f"\nPredictions: {out / 'predictions.csv'}" if adapted else ""),
     )
@@ -59,7 +70,7 @@ def print_scores(scores: "Scores") -> None:
     table = Table(f"{scores.labelled_images:,} labelled images", Column(justify="right"), box=box.SIMPLE)
     table.add_row("accuracy", f"{scores.accuracy:.1f}%")
     table.add_row("mean class accuracy", f"{scores.mean_class_accuracy:.1f}%")
-    _print(table)
+    say(table)
 
 
 def print_experiment(results: "Iterable[Results]", out: Path) -> None:
@@ -67,12 +78,12 @@ def print_experiment(results: "Iterable[Results]", out: Path) -> None:
         table = Table(*result.heading, box=box.SIMPLE)
         for row in result.text_rows():
             table.add_row(*row)
-        _print(result.title, table)
-    _print(f"Tables: {out}")
+        say(result.title, table)
+    say(f"Tables: {out}")
 
 
 def print_diagnosis(findings: "list[Finding]") -> None:
     table = Table("part", "back end", "status", "why", box=box.SIMPLE)
     for finding in findings:
         table.add_row(*finding)
-    _print(table)
+    say(table)

@@ -27,8 +27,10 @@ def map_files(read: Callable[[Path], Result], paths: Sequence[Path]) -> Iterator
             yield from pool.map(read, paths[start : start + _FILES_IN_FLIGHT])
 
 
-def readable_in_content_order(paths: Sequence[Path], skip_bad: bool, reporter: Reporter) -> list[int]:
-    """The positions of the readable files, sorted by a digest of their bytes.
+def readable_in_content_order(
+    paths: Sequence[Path], skip_bad: bool, reporter: Reporter
+) -> list[tuple[bytes, int]]:
+    """A digest of each readable file's bytes, and its position, sorted by the digest.
 
     Paths carry labels. Training on this order is what makes its result independent of them.
     """
@@ -49,7 +51,7 @@ def readable_in_content_order(paths: Sequence[Path], skip_bad: bool, reporter: R
         )
     for problem in problems:
         reporter.warn(f"Skipped {problem}")
-    return [position for _, position in sorted(good)]
+    return sorted(good)
 
 
 def content_digest(path: Path) -> bytes:

@@ -1,6 +1,7 @@
 """Turn a listing's labels into indices of a model's classes."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from audoformer.data.entries import Entry, class_key
@@ -8,7 +9,7 @@ from audoformer.errors import InputError, some_of
 from audoformer.reporting import Reporter
 
 UNLABELLED = -1
-_MAX_CLASSES = 100_000
+MAX_CLASSES = 100_000
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
@@ -23,7 +24,8 @@ def source_classes(entries: Sequence[Entry], reporter: Reporter) -> list[str]:
     if all(isinstance(label, int) for label in labels):
         classes = _names_for_indices(entries, reporter)
     else:
-        classes = sorted(map(str, labels))
+        classes = _one_spelling_each(entries)
+    require_class_count(len(classes))
     if len(classes) < 2:
         raise InputError(f"The source needs at least two classes; it has only '{classes[0]}'.")
     if {class_key(name) for name in classes} <= _SPLIT_NAMES and "train" in map(class_key, classes):
@@ -31,10 +33,28 @@ def source_classes(entries: Sequence[Entry], reporter: Reporter) -> list[str]:
     return classes
 
 
+def require_class_count(count: int) -> None:
+    if count > MAX_CLASSES:
+        raise InputError(f"{count:,} classes are more than the limit of {MAX_CLASSES:,}.")
+
+
+def _one_spelling_each(entries: Sequence[Entry]) -> list[str]:
+    """Folders that differ in case are different classes. A list's `Mug` and `mug` are one, typed twice."""
+    spellings = Counter(str(entry.label) for entry in entries)
+    folders = {part for parent in {entry.path.parent for entry in entries} for part in parent.parts}
+    classes = {name for name in spellings if name in folders}
+    keys = set(map(class_key, classes))
+    for name, _ in spellings.most_common():
+        if class_key(name) not in keys:
+            keys.add(class_key(name))
+            classes.add(name)
+    return sorted(classes)
+
+
 def _names_for_indices(entries: Sequence[Entry], reporter: Reporter) -> list[str]:
     count = max(int(entry.label or 0) for entry in entries) + 1
-    if not 0 < count <= _MAX_CLASSES:
-        raise InputError(f"Labels must count classes from 0 to at most {_MAX_CLASSES:,}, not to {count - 1}.")
+    if not 0 < count <= MAX_CLASSES:
+        raise InputError(f"Labels must count classes from 0 to at most {MAX_CLASSES:,}, not to {count - 1}.")
     folders = sorted({entry.path.parent.name for entry in entries})
     if len(folders) != count:
         return [str(index) for index in range(count)]
@@ -46,20 +66,40 @@ def _names_for_indices(entries: Sequence[Entry], reporter: Reporter) -> list[str
     return folders
 
 
+class ClassFinder:
+    """Finds classes by name: as it is spelt, else loosely, else as one of ImageNet's `mug, coffee mug`."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._exact = {name: [at] for at, name in enumerate(classes)}
+        self._loose: dict[str, list[int]] = defaultdict(list)
+        self._synonyms: dict[str, list[int]] = defaultdict(list)
+        for at, name in enumerate(classes):
+            self._loose[class_key(name)].append(at)
+            for synonym in {class_key(part) for part in re.sub(r" \(\d+\)$", "", name).split(",")}:
+                self._synonyms[synonym].append(at)
+
+    def matches(self, name: str) -> list[int]:
+        # The apostrophe is the one that keeps a name in our own CSV from being a formula.
+        key = class_key(re.sub(r"^'(?=\s*[=+@-])", "", name))
+        return self._exact.get(name) or self._loose.get(key) or self._synonyms.get(key, [])
+
+
 def label_indices(entries: Sequence[Entry], classes: Sequence[str], reporter: Reporter) -> list[int]:
     """Each entry's class, or UNLABELLED. Names match by name, never by position."""
-    keys = Counter(map(class_key, classes))
-    by_key = {class_key(name): at for at, name in enumerate(classes) if keys[class_key(name)] == 1}
-    by_name = {name: at for at, name in enumerate(classes)}
+    finder = ClassFinder(classes)
     index_of: dict[str | int | None, int] = {None: UNLABELLED, UNLABELLED: UNLABELLED}
     unknown = []
     for label in dict.fromkeys(entry.label for entry in entries):
         if isinstance(label, int) and 0 <= label < len(classes):
             index_of[label] = label
         elif isinstance(label, int) and label != UNLABELLED:
-            raise InputError(f"Label {label} is out of range: the classes are 0 to {len(classes) - 1}.")
+            path = next(entry.path for entry in entries if entry.label == label)
+            raise InputError(
+                f"Label {label} is out of range, for {path}: the classes are 0 to {len(classes) - 1}."
+            )
         elif isinstance(label, str):
-            index_of[label] = by_name.get(label, by_key.get(class_key(label), UNLABELLED))
+            matches = finder.matches(label)
+            index_of[label] = matches[0] if len(matches) == 1 else UNLABELLED
             if index_of[label] == UNLABELLED:
                 unknown.append(label)
     indices = [index_of[entry.label] for entry in entries]

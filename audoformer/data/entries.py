@@ -5,6 +5,7 @@ import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
+MAX_IMAGES = 5_000_000
 # HEIC cannot be decoded. It is listed so that a phone's photographs are named, not silently left out.
 IMAGE_SUFFIX = r"\.(?:jpe?g|jfif|png|webp|bmp|tiff?|gif|avif|p[pgb]m|hei[cf])"
 _IMAGE_NAME = re.compile(IMAGE_SUFFIX + "$", re.IGNORECASE)

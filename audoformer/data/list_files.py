@@ -7,20 +7,22 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from audoformer.data.entries import IMAGE_SUFFIX, Entry, class_key, is_image_name
+from audoformer.data.entries import IMAGE_SUFFIX, MAX_IMAGES, Entry, class_key, is_image_name
 from audoformer.errors import InputError
+from audoformer.files import read_text
 
+_MAX_BYTES = 2**30
 _LINE = re.compile(rf'"?(.+{IMAGE_SUFFIX})"?(?:[\s,;]+(.*))?', re.IGNORECASE)
 _LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target")
 
 
 def read_list(file: Path, classes: Collection[str]) -> list[Entry]:
     try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{file} is not UTF-8 text. Give a folder of images, or a list saved as UTF-8."
-        ) from error
+        text = read_text(file, _MAX_BYTES)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error
+    if text.count("\n") > MAX_IMAGES + 1:
+        raise InputError(f"{file} has more than the limit of {MAX_IMAGES:,} lines.")
     rows: list[tuple[str, str | int | None]]
     if file.suffix.lower() in (".csv", ".tsv"):
         rows = list(_table_rows(file, text))

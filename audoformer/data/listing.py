@@ -2,22 +2,28 @@
 
 import os
 from collections.abc import Collection, Iterator
+from itertools import islice
 from pathlib import Path
 
-from audoformer.data.entries import Entry, class_key, is_image_name
+from audoformer.data.entries import MAX_IMAGES, Entry, class_key, is_image_name
 from audoformer.data.list_files import read_list
 from audoformer.errors import InputError
+from audoformer.reporting import Reporter
 
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
 
 
-def list_images(data: str | Path, classes: Collection[str] = ()) -> list[Entry]:
+def list_images(
+    data: str | Path, classes: Collection[str] = (), reporter: Reporter | None = None
+) -> list[Entry]:
     """List `data`. `classes` are the model's, if there is one yet."""
     # Links stay unresolved: a link's own place is what names its class.
     location = Path(os.path.normpath(Path(data).expanduser().absolute()))
     try:
         if location.is_dir():
-            entries = _read_folder(location, {class_key(name) for name in classes})
+            entries = _read_folder(
+                location, {class_key(name) for name in classes}, reporter or Reporter(quiet=True)
+            )
         elif not location.exists():
             raise InputError(f"{data} does not exist.")
         elif is_image_name(location.name):
@@ -31,8 +37,10 @@ def list_images(data: str | Path, classes: Collection[str] = ()) -> list[Entry]:
     return entries
 
 
-def _read_folder(root: Path, class_keys: set[str]) -> list[Entry]:
-    found = list(_walk(root, (), frozenset()))
+def _read_folder(root: Path, class_keys: set[str], reporter: Reporter) -> list[Entry]:
+    found = list(reporter.track(islice(_walk(root, (), frozenset()), MAX_IMAGES + 1), "Listing images"))
+    if len(found) > MAX_IMAGES:
+        raise InputError(f"{root} holds more than the limit of {MAX_IMAGES:,} images.")
     level = 0
     while found and _is_wrapper(found, level, class_keys):
         level += 1

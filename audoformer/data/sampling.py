@@ -11,14 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from audoformer.data.decoding import square_side
-
 
 class Stream(IntEnum):
     ORDER = 0
     CROPS = 1
     HOLDOUT = 2
     METHOD = 3
+    STEP = 4
 
 
 def generator(seed: int, stream: Stream, counter: int = 0) -> np.random.Generator:
@@ -31,14 +30,13 @@ class Crops(NamedTuple):
     flips: Tensor
 
 
-def centre_crops(count: int, image_size: int) -> Crops:
-    margin = square_side(image_size) - image_size
+def centre_crops(count: int, margin: int) -> Crops:
     return Crops(torch.full((count, 2), margin // 2), torch.zeros(count, dtype=torch.bool))
 
 
-def random_crops(count: int, image_size: int, flip: bool, seed: int, draw: int) -> Crops:
+def random_crops(count: int, margin: int, flip: bool, seed: int, draw: int) -> Crops:
     random = generator(seed, Stream.CROPS, draw)
-    corners = random.integers(0, square_side(image_size) - image_size, (count, 2), endpoint=True)
+    corners = random.integers(0, margin, (count, 2), endpoint=True)
     return Crops(torch.from_numpy(corners), torch.from_numpy((random.random(count) < 0.5) & flip))
 
 

@@ -11,14 +11,14 @@ from PIL import Image
 from torch import Tensor
 
 from audoformer.analysis import plots, saliency
-from audoformer.api import load
 from audoformer.data.image_set import open_images
 from audoformer.errors import InputError
-from audoformer.model.network import AudoFormer
+from audoformer.files import require_writable
+from audoformer.model.network import AudoFormer, Outputs
+from audoformer.model.opening import open_model
 from audoformer.reporting import Reporter
 from audoformer.settings import choose, resolve
-from audoformer.training.prepare import check_machine, explaining_failures, observe_images
-from audoformer.training.run_folder import require_writable
+from audoformer.training.prepare import check_machine, classify_images, explaining_failures
 
 # For each kind, the usual number of images and the most.
 _COUNTS = {"grad-cam": (4, 32), "attention": (3, 32), "tsne": (3000, 20_000)}
@@ -41,9 +41,10 @@ def figure(
     if file.suffix.lower() not in plots.FORMATS or file.is_dir():
         raise InputError(f"--out must name a {', '.join(plots.FORMATS)} file, not {out}.")
     require_writable(file.parent)
-    resolved, reporter = resolve(choose(settings, None, "predict")), Reporter(quiet)
+    chosen, reporter = choose(settings, None, "predict"), Reporter(quiet)
+    resolved = resolve(chosen)
     device = check_machine(resolved)
-    networks = {str(model): load(model) for model in models}
+    networks = {str(model): open_model(model, chosen)[0] for model in models}
     titles = ["/".join(Path(name).parts[-2:]) for name in networks]
     classes = next(iter(networks.values())).classes
 
@@ -56,10 +57,12 @@ def figure(
         if kind == "tsne":
             both, panels = paths + (sample(source) if source else []), []
             for title, network in zip(titles, networks.values(), strict=True):
-                outputs = observe_images(network, both, resolved, reporter)
+                outputs = Outputs(
+                    *map(torch.cat, zip(*classify_images(network, both, resolved, reporter), strict=True))
+                )
                 points, predicted = _embedded(outputs.features), outputs.logits.argmax(dim=1).cpu().numpy()
                 panels.append((title, points[: len(paths)], predicted[: len(paths)], points[len(paths) :]))
-            plots.plot_feature_maps(panels, file)
+            plots.save(plots.feature_maps(panels), file)
             return
         columns: list[tuple[str, Sequence[np.ndarray], Sequence[str]]] = []
         for title, network in zip(titles, networks.values(), strict=True):
@@ -68,7 +71,7 @@ def figure(
             columns += (
                 _attention(network, images) if kind == "attention" else [_grad_cam(title, network, images)]
             )
-        plots.plot_heat_maps(_pictures(network, images), columns, file)
+        plots.plot_heat_maps(saliency.as_pictures(network, images), columns, file)
 
 
 def _checked_count(kind: str, models: int, source: str | Path | None, count: int | None) -> int:
@@ -85,12 +88,9 @@ def _checked_count(kind: str, models: int, source: str | Path | None, count: int
 
 
 def _embedded(features: Tensor) -> np.ndarray:
-    from sklearn.manifold import TSNE
-
-    if len(features) < 4:
+    if len(features) < plots.FEWEST_TO_EMBED:
         raise InputError("t-SNE needs at least four images.")
-    tsne = TSNE(perplexity=min(30, (len(features) - 1) / 3), random_state=0)
-    return np.asarray(tsne.fit_transform(F.normalize(features).cpu().numpy()))
+    return plots.embedded(F.normalize(features).cpu().numpy())
 
 
 def _grad_cam(title: str, model: AudoFormer, images: Tensor) -> tuple[str, list[np.ndarray], list[str]]:
@@ -104,9 +104,3 @@ def _attention(model: AudoFormer, images: Tensor) -> list[tuple[str, list[np.nda
     titles = [f"block {number + 1}" for number in range(model.backbone.depth)] + ["fused"]
     maps = saliency.attention_maps(model, images)
     return [(title, list(column), [""] * len(images)) for title, column in zip(titles, maps, strict=True)]
-
-
-def _pictures(model: AudoFormer, images: Tensor) -> list[np.ndarray]:
-    """The crops that the model saw."""
-    pixels = images.permute(0, 2, 3, 1).cpu().numpy()
-    return list((pixels * model.preprocessing.std + model.preprocessing.mean).clip(0, 1))

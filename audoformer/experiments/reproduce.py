@@ -10,7 +10,7 @@ from audoformer.errors import InputError
 from audoformer.experiments import paper
 from audoformer.experiments.datasets import Dataset, Task, find_dataset, task_name
 from audoformer.experiments.tables import Cell, Table
-from audoformer.experiments.workspace import Workspace, read_summary
+from audoformer.experiments.workspace import Workspace, read_scores
 from audoformer.methods import adaptation
 from audoformer.settings import Settings, choose, resolve
 
@@ -120,7 +120,7 @@ class _Study:
             for adm in (False, True):
                 sources = dict.fromkeys(source for source, _ in self.tasks)
                 held_out = [
-                    [read_summary(self._source(source, settings))["accuracy_after"] for source in sources]
+                    [read_scores(self._source(source, settings))["accuracy_after"] for source in sources]
                     for settings in self._by_seed(backbone, {"adm": adm})
                 ]
                 theirs = [
@@ -159,7 +159,7 @@ class _Study:
                 self._source(task[0], settings),
                 _label(f"{task_name(task)}-{settings['method']}", settings),
             )
-            summary = read_summary(self.workspace.adapted(label, model, self.folders[task[1]], settings))
+            summary = read_scores(self.workspace.adapted(label, model, self.folders[task[1]], settings))
             if summary["accuracy_after"] is None:
                 raise InputError(
                     f"{self.folders[task[1]]} has none of the classes of {self.folders[task[0]]}."

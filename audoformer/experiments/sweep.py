@@ -9,9 +9,10 @@ from audoformer.analysis.plots import plot_sweep
 from audoformer.data.image_set import open_images
 from audoformer.errors import InputError
 from audoformer.experiments.tables import Table
-from audoformer.experiments.workspace import Workspace, read_summary
+from audoformer.experiments.workspace import Workspace, read_scores
 from audoformer.methods import refuse_ignored, without_ignored
-from audoformer.model.storage import load_model, model_folder
+from audoformer.model.opening import model_folder, open_model
+from audoformer.model.storage import WEIGHTS
 from audoformer.settings import Job, choose, given, resolve
 
 MAX_POINTS = 1000
@@ -48,14 +49,16 @@ def sweep(
     for point in points:
         chosen = fixed | point
         start = (
-            workspace.source("source", Path(source).expanduser(), chosen)
-            if source
-            else model_folder(model or "")
+            workspace.source("source", Path(source).expanduser(), chosen) if source else model_folder(model)
         )
+        if start is None or not (start / WEIGHTS).is_file():
+            raise InputError(
+                f"`sweep` takes a folder as --model, with {WEIGHTS} in it, and {model} is not one."
+            )
         if not accuracies:
-            classes, skip_bad = load_model(start)[0].classes, resolve(chosen).skip_bad
+            classes, skip_bad = open_model(start, chosen)[0].classes, resolve(chosen).skip_bad
             open_images(target, classes, skip_bad, workspace.reporter, "required")
-        summary = read_summary(workspace.adapted(resolve(chosen).method, start, target, chosen))
+        summary = read_scores(workspace.adapted(resolve(chosen).method, start, target, chosen))
         figures = [
             [summary[name]] for name in ("accuracy_before", "accuracy_after", "mean_class_accuracy_after")
         ]

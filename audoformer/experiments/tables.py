@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from audoformer.model.storage import replacing
-from audoformer.training.run_folder import as_text
+from audoformer.files import replacing
+from audoformer.training.results import as_text
 
 Cell = str | Sequence[float]
 """Text, or a figure for each seed."""

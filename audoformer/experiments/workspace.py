@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -11,21 +10,20 @@ from typing import Any
 from audoformer import api
 from audoformer.data.checking import content_digest
 from audoformer.errors import InputError
+from audoformer.files import json_bytes, require_writable, write_together
 from audoformer.methods import adaptation, without_ignored
-from audoformer.model.storage import WEIGHTS, write_json
+from audoformer.model.storage import WEIGHTS
+from audoformer.processes import processes_in_all
 from audoformer.reporting import Reporter
-from audoformer.settings import INHERITED, Job, names_for, resolve
-from audoformer.training.run_folder import SUMMARY, require_writable
-
-# These change how fast a run is, and not what it computes.
-_SPEED_ONLY = {"device", "compile", "loader", "knn", "cache_gib", "cache_dir", "grad_checkpoint"}
+from audoformer.settings import INHERITED, Job, deciding, names_for, resolve
+from audoformer.training.run_folder import SUMMARY
 
 
 class Workspace:
     """A run's folder is named for its settings and inputs, so a finished run is reused only for those."""
 
     def __init__(self, out: str | Path, quiet: bool) -> None:
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        if processes_in_all() > 1:
             raise InputError("Experiments run in one process. Start them without torchrun.")
         self.path = Path(out).expanduser()
         self.quiet = quiet
@@ -38,14 +36,14 @@ class Workspace:
             settings.pop("method", None)  # so that these methods share one model
         folder = self._folder("sources", label, "source", settings, data)
         if self._is_due(folder):
-            api.train_source(data, folder, overwrite=True, quiet=self.quiet, **settings)
+            api.train_source(data, folder, overwrite=True, resume=True, quiet=self.quiet, **settings)
         return folder
 
     def adapted(self, label: str, model: Path, data: Path, chosen: Mapping[str, Any]) -> Path:
         settings = without_ignored(_for_job(chosen, "adapt"))
         folder = self._folder("adapted", label, "adapt", settings, data, model)
         if self._is_due(folder):
-            api.adapt(model, data, folder, overwrite=True, quiet=self.quiet, **settings)
+            api.adapt(model, data, folder, overwrite=True, resume=True, quiet=self.quiet, **settings)
         return folder
 
     def scores(self, label: str, model: Path, data: Path, chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,8 +52,8 @@ class Workspace:
         if self._is_due(folder):
             scores = api.evaluate(model, data, quiet=self.quiet, **settings)
             folder.mkdir(parents=True, exist_ok=True)
-            write_json(folder / SUMMARY, asdict(scores))
-        return read_summary(folder)
+            write_together(folder, {SUMMARY: json_bytes(asdict(scores))})
+        return read_scores(folder)
 
     def _folder(
         self,
@@ -67,10 +65,9 @@ class Workspace:
         model: Path | None = None,
     ) -> Path:
         # What a model hands down is unknown here, and is told apart by the model's digest.
-        resolved = asdict(resolve(settings, dict.fromkeys(INHERITED) if model else None))
-        deciding = {name: resolved[name] for name in names_for(job) if name not in _SPEED_ONLY}
+        resolved = resolve(settings, dict.fromkeys(INHERITED) if model else None)
         weights = content_digest(model / WEIGHTS) if model else None
-        digest = hashlib.sha256(repr((deciding, str(data.resolve()), weights)).encode())
+        digest = hashlib.sha256(repr((deciding(resolved, job), str(data.resolve()), weights)).encode())
         return self.path / kind / f"{label}-{digest.hexdigest()[:8]}"
 
     def _is_due(self, folder: Path) -> bool:
@@ -80,7 +77,7 @@ class Workspace:
         return due
 
 
-def read_summary(folder: Path) -> dict[str, Any]:
+def read_scores(folder: Path) -> dict[str, Any]:
     return dict(json.loads((folder / SUMMARY).read_bytes()))
 
 

@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from audoformer.data.sampling import Stream, generator
 from audoformer.methods.banks import as_bank_rows
-from audoformer.model.network import AudoFormer, Outputs
+from audoformer.model.network import AdmUse, AudoFormer, Outputs
 from audoformer.settings import Settings
 
 if TYPE_CHECKING:
@@ -28,12 +30,16 @@ class Step(NamedTuple):
     """`forward()` runs the model on the batch, and `forward(images)` on as many other images."""
     pixels: Callable[[], Tensor]
     """The batch's images, for a method that `needs_pixels`."""
+    number: int = 0
+    """How many steps came before this one."""
 
 
 class Method(ABC):
     needs_pixels: ClassVar[bool] = False
     """Whether it makes images of its own, which rules out cached views."""
-    uses_adm = False
+    remembered: ClassVar[tuple[str, ...]] = ()
+    """The attributes that a checkpoint must hold: tensors, `Outputs` or dicts of tensors."""
+    adm_use: AdmUse = "never"
     trained: Tensor
     """Indices of the images to train on."""
     watched: Tensor
@@ -51,6 +57,14 @@ class Method(ABC):
     def frozen(self) -> list[nn.Module]:
         """Modules that keep their weights and their BatchNorm statistics."""
         return []
+
+    def start(self) -> None:
+        """Called once the model is on its device, in a resumed run too."""
+        return
+
+    def draws(self, step: Step) -> np.random.Generator:
+        """This step's random numbers. They follow from the seed, so a checkpoint need not hold them."""
+        return generator(self.settings.seed, Stream.STEP, step.number)
 
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
         """Called before each epoch. Returns figures for the log."""
@@ -76,12 +90,18 @@ class Adaptation(Method):
     """The settings that it reads and some other method does not."""
     source_stage: ClassVar["type[SourceTraining] | None"] = None
     """Its own source stage, if the usual one will not do."""
+    remembered: ClassVar[tuple[str, ...]] = ("banks",)
     banks: Outputs
 
     def __init__(self, model: AudoFormer, settings: Settings, device: torch.device, count: int) -> None:
         super().__init__(model, settings, device)
         self.trained = self.watched = torch.arange(count)
         self.epochs = settings.epochs
+
+    @property
+    def assumption(self) -> str:
+        """What it takes the class shares to be: "equal", "estimated" or "stated"."""
+        return "equal"
 
     def frozen(self) -> list[nn.Module]:
         return [self.model.classifier, self.model.adm, self.model.masks]

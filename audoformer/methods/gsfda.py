@@ -55,8 +55,6 @@ class Gsfda(Adaptation):
         return [self.model.adm, self.model.masks]
 
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
-        if epoch == 0:
-            self._protect_source_channels()
         self.fill_banks(epoch, observe)
         return {}
 
@@ -69,8 +67,9 @@ class Gsfda(Adaptation):
         diversity = entropy_of_mean(outputs.logits)
         return {"loss": clustering - diversity, "clustering": clustering, "diversity": diversity}
 
-    def _protect_source_channels(self) -> None:
+    def start(self) -> None:
+        """Protect the source's channels."""
         free = 1 - self._masks.gates()[0].detach()
         for weight in self.model.neck.parameters():
             weight.register_hook(free.view(-1, *[1] * (weight.ndim - 1)).mul)
-        self.model.classifier.direction.register_hook(free.mul)
+        self.model.classifier.get_parameter("direction").register_hook(free.mul)

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from audoformer.model.network import Outputs
 
+_RAREST = 0.01  # of an equal share
+
 
 def entropy(logits: Tensor) -> Tensor:
     """Of each row's softmax."""
@@ -16,9 +18,14 @@ def entropy_of_mean(logits: Tensor) -> Tensor:
     return entropy(logits.log_softmax(dim=1).logsumexp(dim=0))
 
 
-def information_maximisation(logits: Tensor) -> Tensor:
-    """Sure of each image, and diverse over the batch (Equation 10)."""
-    return entropy(logits).mean() - entropy_of_mean(logits)
+def information_maximisation(logits: Tensor, shares: Tensor | None = None) -> Tensor:
+    """Sure of each image, and diverse over the batch (Equation 10): in equal shares, or in these."""
+    loss = entropy(logits).mean() - entropy_of_mean(logits)
+    if shares is None:
+        return loss
+    # With this term the second is the divergence of the batch's mean from the shares, less a constant.
+    surprise = (shares * len(shares)).clamp(min=_RAREST).log()
+    return loss - logits.softmax(dim=1).mean(dim=0) @ surprise
 
 
 def both_cross_entropies(outputs: Outputs, labels: Tensor, smoothing: float = 0.0) -> Tensor:

@@ -1,5 +1,6 @@
 """Pseudo-labels from dynamic centroids in two spaces, and a neighbour vote where the two disagree."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -10,24 +11,18 @@ from audoformer.model.network import Outputs
 from audoformer_kernels import knn_vote
 
 
-class DynamicCentroids:
-    """One space's class centroids (Equation 5), carried from refresh to refresh."""
-
-    def __init__(self, momentum: float) -> None:
-        self.momentum = momentum
-        self.centroids: Tensor | None = None
-
-    def assign(self, features: Tensor, logits: Tensor) -> Tensor:
-        """Update the centroids from unit-length features, and return each row's nearest."""
-        weighted = logits.softmax(dim=0).T @ features
-        if self.centroids is not None:
-            weighted = weighted.lerp(self.centroids, self.momentum)
-        first = _nearest(features, weighted)
-        # A matrix product, not index_add, whose sums on a GPU differ from run to run.
-        members = torch.zeros_like(logits).scatter_(1, first[:, None], 1.0)
-        counts = members.sum(dim=0)[:, None]
-        self.centroids = torch.where(counts > 0, members.T @ features / counts.clamp(min=1), weighted)
-        return _nearest(features, self.centroids)
+def assign_to_centroids(
+    features: Tensor, logits: Tensor, previous: Tensor | None = None, momentum: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """Each unit-length row's nearest class centroid (Equation 5), and the centroids."""
+    weighted = logits.softmax(dim=0).T @ features
+    if previous is not None:
+        weighted = weighted.lerp(previous, momentum)
+    # A matrix product, not index_add, whose sums on a GPU differ from run to run.
+    members = torch.zeros_like(logits).scatter_(1, _nearest(features, weighted)[:, None], 1.0)
+    counts = members.sum(dim=0)[:, None]
+    centroids = torch.where(counts > 0, members.T @ features / counts.clamp(min=1), weighted)
+    return _nearest(features, centroids), centroids
 
 
 def _nearest(features: Tensor, centroids: Tensor) -> Tensor:
@@ -40,17 +35,26 @@ class PseudoLabels(NamedTuple):
     """True where the two spaces agree."""
 
 
+@dataclass(frozen=True)
 class Labeller:
-    def __init__(self, momentum: float, neighbours: int, temperature: float, knn_backend: str) -> None:
-        self.main = DynamicCentroids(momentum)
-        self.auxiliary = DynamicCentroids(momentum)
-        self.neighbours = neighbours
-        self.temperature = temperature
-        self.knn_backend = knn_backend
+    momentum: float
+    neighbours: int
+    temperature: float
+    knn_backend: str
+    centroids: dict[str, Tensor] = field(default_factory=dict)
+    """Each space's, carried from refresh to refresh."""
+
+    def auxiliary_labels(self, banks: Outputs) -> Tensor:
+        return self._assign("auxiliary", banks.aux_features, banks.aux_logits)
+
+    def _assign(self, space: str, features: Tensor, logits: Tensor) -> Tensor:
+        previous = self.centroids.get(space)
+        labels, self.centroids[space] = assign_to_centroids(features, logits, previous, self.momentum)
+        return labels
 
     def __call__(self, banks: Outputs) -> PseudoLabels:
-        labels = self.main.assign(banks.features, banks.logits)
-        easy = labels == self.auxiliary.assign(banks.aux_features, banks.aux_logits)
+        labels = self._assign("main", banks.features, banks.logits)
+        easy = labels == self.auxiliary_labels(banks)
         votes = knn_vote(
             banks.features[~easy],
             banks.features,

@@ -6,7 +6,7 @@ from torch import Tensor
 from audoformer.methods.banks import write_rows
 from audoformer.methods.base import Adaptation, Observe, Step
 from audoformer.methods.losses import information_maximisation
-from audoformer.methods.pseudo_labels import DynamicCentroids
+from audoformer.methods.pseudo_labels import assign_to_centroids
 from audoformer.model.network import Outputs
 
 
@@ -14,11 +14,12 @@ class Shot(Adaptation):
     name = "shot"
     title = "SHOT"
     reads = ("alpha", "live_banks")
+    remembered = ("banks", "labels")
 
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
         self.fill_banks(epoch, observe)
         # SHOT weighs an image by its class probability, which is exp() of the log-softmax.
-        self.labels = DynamicCentroids(0.0).assign(self.banks.features, self.banks.logits.log_softmax(dim=1))
+        self.labels, _ = assign_to_centroids(self.banks.features, self.banks.logits.log_softmax(dim=1))
         return {}
 
     def losses(self, step: Step) -> dict[str, Tensor]:

@@ -5,12 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from audoformer.data.sampling import Stream, generator
 from audoformer.data.transfer import to_device
 from audoformer.methods.base import Observe, Step
 from audoformer.methods.losses import entropy
 from audoformer.methods.shot import Shot
-from audoformer.model.adm import FEATURE_WIDTH
 from audoformer.model.network import AudoFormer
 from audoformer.settings import Settings
 
@@ -27,22 +25,22 @@ class ShotPlusPlus(Shot):
 
     def __init__(self, model: AudoFormer, settings: Settings, device: torch.device, count: int) -> None:
         super().__init__(model, settings, device, count)
-        self.rotation_weight = nn.Parameter(torch.zeros(4, 2 * FEATURE_WIDTH, device=device))
+        self.rotation_weight = nn.Parameter(torch.zeros(4, 2 * model.feature_width, device=device))
         self.rotation_bias = nn.Parameter(torch.zeros(4, device=device))
         self.own_parameters = [self.rotation_weight, self.rotation_bias]
         self._first_mixing_epoch = self.epochs - self.epochs // 2
 
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
-        self.random = generator(self.settings.seed, Stream.METHOD, epoch)
-        self._mixing = epoch >= self._first_mixing_epoch
-        if not self._mixing:
+        if epoch < self._first_mixing_epoch:
             return super().refresh(epoch, observe)
         if epoch == self._first_mixing_epoch:
             self.labels = confident_labels(observe().logits)
         return {"labelled_share": (self.labels >= 0).float().mean().item()}
 
     def losses(self, step: Step) -> dict[str, Tensor]:
-        return self._mixmatch_losses(step) if self._mixing else self._rotation_losses(step)
+        self.random = self.draws(step)
+        mixing = step.progress >= self._first_mixing_epoch / self.epochs
+        return self._mixmatch_losses(step) if mixing else self._rotation_losses(step)
 
     def _rotation_losses(self, step: Step) -> dict[str, Tensor]:
         upright, images = step.forward(), step.pixels()

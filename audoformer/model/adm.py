@@ -20,11 +20,15 @@ class Shard(NamedTuple):
 
 
 class ShardedBatchNorm(nn.BatchNorm2d):
-    """BatchNorm whose statistics are those of the whole batch, however it is padded or shared out."""
+    """BatchNorm whose statistics are those of the whole batch, however it is padded or shared out.
+
+    Its running statistics start as a plain mean, so that a short stage does not leave their start in them.
+    """
 
     def forward(self, x: Tensor, shard: Shard | None = None) -> Tensor:
-        if shard is None or not self.training:
+        if not self.training:
             return super().forward(x)
+        shard = shard or Shard(torch.ones(len(x), device=x.device), torch.clone)
         x = x.float()
         real = shard.real.to(x.dtype)[:, None, None, None]
         own_count = real.sum().reshape(1) * x.shape[2] * x.shape[3]
@@ -35,24 +39,24 @@ class ShardedBatchNorm(nn.BatchNorm2d):
         assert self.running_mean is not None and self.running_var is not None
         assert self.num_batches_tracked is not None and self.momentum is not None
         with torch.no_grad():
-            self.running_mean.lerp_(mean, self.momentum)
-            self.running_var.lerp_(variance * count / (count - 1), self.momentum)
-            self.num_batches_tracked.add_(1)
+            share = self.num_batches_tracked.add_(1).reciprocal().clamp(min=self.momentum)
+            self.running_mean.lerp_(mean, share)
+            self.running_var.lerp_(variance * count / (count - 1), share)
         return (
             centred * (self.weight * (variance + self.eps).rsqrt())[:, None, None] + self.bias[:, None, None]
         )
 
 
 class AuxiliaryDomainModule(nn.Module):
-    def __init__(self, width: int, num_classes: int) -> None:
+    def __init__(self, width: int, num_classes: int, feature_width: int = FEATURE_WIDTH) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(width, 512, 3, stride=2, padding=1, bias=False)
         self.norm1 = ShardedBatchNorm(512)
         self.conv2 = nn.Conv2d(512, 256, 3, padding=1, bias=False)
         self.norm2 = ShardedBatchNorm(256)
-        self.conv3 = nn.Conv2d(256, FEATURE_WIDTH, 3, padding=1, bias=False)
-        self.norm3 = ShardedBatchNorm(FEATURE_WIDTH)
-        self.hidden = nn.Linear(FEATURE_WIDTH, 256)
+        self.conv3 = nn.Conv2d(256, feature_width, 3, padding=1, bias=False)
+        self.norm3 = ShardedBatchNorm(feature_width)
+        self.hidden = nn.Linear(feature_width, 256)
         self.output = nn.Linear(256, num_classes)
 
     def forward(self, attention: Tensor, shard: Shard | None = None) -> tuple[Tensor, Tensor]:

@@ -1,14 +1,17 @@
 """A description of a timm ViT that is enough to build it again, offline."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import timm
+import torch
 from timm.layers import LayerNorm
 from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor
 
-from audoformer.errors import InputError
+from audoformer.errors import InputError, some_of
 
 # timm's builders also take arguments that load files or modules, which a config file must not reach.
 _SHAPE_ARGUMENTS = {
@@ -60,3 +63,21 @@ class Architecture:
         if vit.patch_embed.proj.in_channels != 3:
             raise InputError(f"'{self.name}' does not take three input channels.")
         return vit
+
+    def filled(self, weights: Mapping[str, Tensor]) -> VisionTransformer:
+        """The headless ViT with a copy of these weights."""
+        with torch.device("meta"):  # drawing ViT-B's random weights takes longer than reading its real ones
+            vit = self.build()
+        shapes = [
+            {(key, tensor.shape) for key, tensor in state.items()} for state in (vit.state_dict(), weights)
+        ]
+        if odd := sorted({key for key, _ in shapes[0] ^ shapes[1]}):
+            raise InputError(f"its weights do not match its architecture, at {some_of(odd, 3)}.")
+        copies = {key: value.to("cpu", torch.float32, copy=True) for key, value in weights.items()}
+        vit.load_state_dict(copies, assign=True)
+        return vit
+
+
+def ratio_for(hidden: int, width: int) -> float:
+    """timm truncates width * ratio; the half keeps rounding from costing a unit."""
+    return hidden // width if hidden % width == 0 else (hidden + 0.5) / width

@@ -8,7 +8,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from audoformer.errors import InputError
+from audoformer.model.prefix_attention import attend_from_prefix, has_plain_attention
 from audoformer_kernels import add_ema_norm
+
+# What a head reads, and how many tokens wide that is. "timm" is the ViT's own pooling.
+POOLINGS = {"timm": 1, "class": 1, "class+distillation": 2, "class+patches": 2}
 
 
 class Backbone(nn.Module):
@@ -18,10 +22,12 @@ class Backbone(nn.Module):
     run, the attention accumulator.
     """
 
-    def __init__(self, vit: Any, attention_decay: float) -> None:
+    def __init__(self, vit: Any, attention_decay: float, pooling: str = "timm") -> None:
         super().__init__()
         self.vit: Any = vit
         self.decay = attention_decay
+        self.pooling = pooling
+        self.pooled_width = POOLINGS[pooling] * self.width
         self.depth = len(vit.blocks)
         self.first_captured = self.depth // 3
         self.frozen_blocks = 0
@@ -62,10 +68,12 @@ class Backbone(nn.Module):
             )
             vit.pos_embed = nn.Parameter(positions.contiguous())
 
-    def train_last(self, blocks: int | None) -> None:
-        """Freeze all that comes before the last `blocks` blocks. With None, or every block, nothing is."""
+    def require_blocks(self, blocks: int | None) -> None:
         if blocks is not None and blocks > self.depth:
             raise InputError(f"--train-blocks {blocks} is more than this backbone's {self.depth} blocks.")
+
+    def train_last(self, blocks: int | None) -> None:
+        """Freeze all that comes before the last `blocks` blocks. With None, or every block, nothing is."""
         self.frozen_blocks = 0 if blocks is None else self.depth - blocks
         self.vit.requires_grad_(self.frozen_blocks == 0)
         for module in (self.vit.blocks[self.frozen_blocks :], self.vit.norm, self.vit.fc_norm):
@@ -79,15 +87,43 @@ class Backbone(nn.Module):
             x, acc = self._embed(inputs), None
         x, acc = self._blocks(x, acc, self.frozen_blocks if from_state else 0, self.depth)
         assert acc is not None
-        pooled = self.vit.forward_head(self.vit.norm(x), pre_logits=True)
         attention = acc[:, self.vit.num_prefix_tokens :] / (
             1 - self.decay ** (self.depth - self.first_captured)
         )
-        return pooled, attention.unflatten(1, self.vit.patch_embed.grid_size).permute(0, 3, 1, 2)
+        return self._pool(x), attention.unflatten(1, self.vit.patch_embed.grid_size).permute(0, 3, 1, 2)
+
+    def pooled(self, inputs: Tensor, from_state: bool = False) -> Tensor:
+        """The pooled token alone, which spares the capture and nearly all of the last block."""
+        x = inputs[:, 0] if from_state else self._embed(inputs)
+        for index in range(self.frozen_blocks if from_state else 0, self.depth):
+            block = self.vit.blocks[index]
+            if index == self.depth - 1 and self._reads_prefix_only and has_plain_attention(block.attn):
+                count = self.vit.num_prefix_tokens
+                x = x[:, :count] + block.ls1(attend_from_prefix(block.attn, block.norm1(x), count))
+                x = x + block.ls2(block.mlp(block.norm2(x)))
+            else:
+                x = checkpoint(block, x, use_reentrant=False) if self._recomputes(index) else block(x)
+        return self._pool(x)
 
     def frozen_state(self, images: Tensor) -> Tensor:
         x, acc = self._blocks(self._embed(images), None, 0, self.frozen_blocks)
         return torch.stack([x] if acc is None else [x, acc], dim=1)
+
+    @property
+    def _reads_prefix_only(self) -> bool:
+        return self.vit.global_pool == "token" and self.pooling != "class+patches" and not self.reference
+
+    def _recomputes(self, index: int) -> bool:
+        return self.grad_checkpoint and index >= self.frozen_blocks and torch.is_grad_enabled()
+
+    def _pool(self, x: Tensor) -> Tensor:
+        x = self.vit.norm(x)
+        if self.pooling == "class+patches":
+            return torch.cat([x[:, 0], x[:, self.vit.num_prefix_tokens :].mean(dim=1)], dim=1)
+        if self.pooling == "timm":
+            pooled: Tensor = self.vit.forward_head(x, pre_logits=True)
+            return pooled
+        return x[:, : POOLINGS[self.pooling]].flatten(1)
 
     def _embed(self, images: Tensor) -> Tensor:
         x: Tensor = self.vit.norm_pre(self.vit._pos_embed(self.vit.patch_embed(images)))
@@ -95,7 +131,7 @@ class Backbone(nn.Module):
 
     def _blocks(self, x: Tensor, acc: Tensor | None, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
         for index in range(start, stop):
-            if self.grad_checkpoint and index >= self.frozen_blocks and torch.is_grad_enabled():
+            if self._recomputes(index):
                 x, acc = checkpoint(self._block, x, acc, index, use_reentrant=False)
             else:
                 x, acc = self._block(x, acc, index)
@@ -109,8 +145,7 @@ class Backbone(nn.Module):
         acc = torch.zeros_like(x) if acc is None else acc
         norm = block.norm2
         # Nothing reads the patches after the last block, so its MLP can skip them.
-        last = index == self.depth - 1 and index >= self.frozen_blocks
-        short = last and self.vit.global_pool == "token" and not self.reference
+        short = index == self.depth - 1 and index >= self.frozen_blocks and self._reads_prefix_only
         if isinstance(norm, nn.LayerNorm) and not short and not self.reference:
             x, acc, normed = add_ema_norm(x, branch, acc, norm.weight, norm.bias, self.decay, norm.eps)
         else:

@@ -1,14 +1,15 @@
-"""Translate a `transformers` ViT, DeiT or DINOv2 into timm's terms."""
+"""Translate a `transformers` ViT, DeiT or DINOv2 into timm's terms, and back."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from timm import data
 from torch import Tensor
 
 from audoformer.errors import InputError
-from audoformer.model.architecture import Architecture
+from audoformer.model.architecture import Architecture, ratio_for
 
 _TIMM_NAMES = {
     "vit": "vit_base_patch16_224",
@@ -33,13 +34,31 @@ _RENAMES = {
     r"\.(output\.dense|mlp\.weights_out)\.": ".mlp.fc2.",
     r"\.layer_scale(\d)\.lambda1": r".ls\1.gamma",
 }
+_RENAMES_BACK = {
+    r"^cls_token": "embeddings.cls_token",
+    r"^dist_token": "embeddings.distillation_token",
+    r"^reg_token": "embeddings.register_tokens",
+    r"^pos_embed": "embeddings.position_embeddings",
+    r"^patch_embed\.proj": "embeddings.patch_embeddings.projection",
+    r"^norm\.": "layernorm.",
+    r"^blocks\.": "encoder.layer.",
+    r"\.attn\.proj\.": ".attention.output.dense.",
+    r"\.ls(\d)\.gamma": r".layer_scale\1.lambda1",
+}
+_VIT_BACK = {
+    r"\.norm1\.": ".layernorm_before.",
+    r"\.norm2\.": ".layernorm_after.",
+    r"\.mlp\.fc1\.": ".intermediate.dense.",
+    r"\.mlp\.fc2\.": ".output.dense.",
+}
+_SWIGLU_BACK = {r"\.fc1\.": ".weights_in.", r"\.fc2\.": ".weights_out."}
 _UNUSED = re.compile(r"embeddings\.mask_token|pooler\.|(\w+_)?classifier\.")
 
 
 def architecture_of(config: Mapping[str, Any]) -> Architecture:
     kind = config.get("model_type")
     if kind not in _TIMM_NAMES:
-        raise InputError(f"its type is '{kind}', and only ViT, DeiT and DINOv2 can be a backbone.")
+        raise InputError(f"its type is '{kind}', and only ViT, DeiT and DINOv2 are supported.")
     if config.get("hidden_act", "gelu") != "gelu" or config.get("num_channels", 3) != 3:
         raise InputError("only models with GELU and three input channels are supported.")
     name, width = _TIMM_NAMES[kind], config["hidden_size"]
@@ -55,8 +74,7 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture:
     hidden = int(width * config["mlp_ratio"]) if kind.startswith("dinov2") else config["intermediate_size"]
     if config.get("use_swiglu_ffn"):
         name, hidden = "vit_giant_patch14_dinov2", 2 * ((int(hidden * 2 / 3) + 7) // 8 * 8)
-    # timm truncates width * ratio; the half keeps rounding from costing a unit.
-    arguments["mlp_ratio"] = hidden // width if hidden % width == 0 else (hidden + 0.5) / width
+    arguments["mlp_ratio"] = ratio_for(hidden, width)
     if kind == "dinov2_with_registers":
         arguments |= {"reg_tokens": config["num_register_tokens"], "no_embed_class": True}
     return Architecture(name, arguments)
@@ -67,13 +85,25 @@ def antialiases_positions(config: Mapping[str, Any]) -> bool:
     return bool(config["model_type"] == "dinov2_with_registers")
 
 
+def normalisation(
+    config: Mapping[str, Any], processor: Mapping[str, Any]
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and the standard deviation, of pixels from 0 to 1."""
+    usual: Any = (data.IMAGENET_INCEPTION_MEAN, data.IMAGENET_INCEPTION_STD)
+    if config["model_type"].startswith("dinov2"):
+        usual = (data.IMAGENET_DEFAULT_MEAN, data.IMAGENET_DEFAULT_STD)
+    stated = (processor.get("image_mean", usual[0]), processor.get("image_std", usual[1]))
+    scale = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
+    mean, std = (
+        tuple((torch.tensor(values, dtype=torch.float64).expand(3) / scale).tolist())
+        for values in (stated if processor.get("do_normalize", True) else (0, 1))
+    )
+    return mean, std
+
+
 def to_timm_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    state = {}
-    for key, tensor in weights.items():
-        for pattern, replacement in _RENAMES.items():
-            key = re.sub(pattern, replacement, key)
-        if not _UNUSED.match(key):
-            state[key] = tensor
+    renamed = {_renamed(key, _RENAMES): tensor for key, tensor in weights.items()}
+    state = {key: tensor for key, tensor in renamed.items() if not _UNUSED.match(key)}
     for key in [key for key in state if ".attn.query." in key]:
         parts = [state.pop(key.replace("query", part)) for part in ("query", "key", "value")]
         state[key.replace("query", "qkv")] = torch.cat(parts)
@@ -82,3 +112,25 @@ def to_timm_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         state["cls_token"] = state["cls_token"] + state["pos_embed"][:, :1]
         state["pos_embed"] = state["pos_embed"][:, 1:]
     return state
+
+
+def from_timm_weights(weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
+    kind = config["model_type"]
+    state, renames = dict(weights), dict(_RENAMES_BACK)
+    if kind.startswith("dinov2"):
+        state["embeddings.mask_token"] = torch.zeros(1, config["hidden_size"])
+        renames |= _SWIGLU_BACK if config.get("use_swiglu_ffn") else {}
+    else:
+        renames |= _VIT_BACK
+    if "reg_token" in state:
+        state["pos_embed"] = torch.nn.functional.pad(state["pos_embed"], (0, 0, 1, 0))
+    for key in [key for key in state if ".qkv." in key]:
+        for part, tensor in zip(("query", "key", "value"), state.pop(key).chunk(3), strict=True):
+            state[key.replace("attn.qkv", f"attention.attention.{part}")] = tensor.clone()
+    return {f"{kind}.{_renamed(key, renames)}": tensor for key, tensor in state.items()}
+
+
+def _renamed(key: str, renames: Mapping[str, str]) -> str:
+    for pattern, replacement in renames.items():
+        key = re.sub(pattern, replacement, key)
+    return key

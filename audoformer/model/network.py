@@ -1,29 +1,32 @@
 """The whole model: backbone, ADM, neck and classifier."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from audoformer.data.decoding import square_side, squash
-from audoformer.data.loaders.base import Preprocessing
+from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.sampling import centre_crops
 from audoformer.model.adm import FEATURE_WIDTH, AuxiliaryDomainModule, Shard
 from audoformer.model.architecture import Architecture
 from audoformer.model.backbone import Backbone
 from audoformer_kernels.augment import crop_flip_normalise
 
+AdmUse = Literal["never", "in passes", "always"]
+"""When the ADM runs: "in passes" spares it in training steps."""
+
 
 class Outputs(NamedTuple):
-    """The paper's f, z, f_a and z_a."""
+    """The paper's f, z, f_a and z_a, and the pooled token that f is made from."""
 
     features: Tensor
     logits: Tensor
     aux_features: Tensor
     aux_logits: Tensor
+    tokens: Tensor
 
 
 class WeightNormLinear(nn.Module):
@@ -53,6 +56,24 @@ class DomainMasks(nn.Module):
         return features * self.gates()[1]
 
 
+class MergedClasses(nn.Module):
+    """A class that has several of the classifier's rows gets the largest of their logits."""
+
+    members: Tensor
+
+    def __init__(self, rows: Sequence[str]) -> None:
+        super().__init__()
+        groups: dict[str, list[int]] = {}
+        for row, name in enumerate(rows):
+            groups.setdefault(name, []).append(row)
+        most = max(map(len, groups.values()))
+        padded = [group + group[:1] * (most - len(group)) for group in groups.values()]
+        self.register_buffer("members", torch.tensor(padded, device="cpu"), persistent=False)
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return logits[:, self.members].amax(dim=2)
+
+
 class AudoFormer(nn.Module):
     """An image classifier. Called on a batch from `preprocess`, it gives a logit for each of `classes`."""
 
@@ -61,43 +82,77 @@ class AudoFormer(nn.Module):
         backbone: Backbone,
         architecture: Architecture,
         preprocessing: Preprocessing,
-        classes: Sequence[str],
+        rows: Sequence[str],
         has_adm: bool = True,
+        origin: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.architecture = architecture
         self.preprocessing = preprocessing
-        self.classes = list(classes)
         self.has_adm = has_adm
-        """False if the ADM is left untrained, as in the ablation."""
-        self.runs_adm = has_adm
-        """If false, `encode` spares its work and gives zeros for f_a and z_a."""
+        """False until the ADM has been trained."""
+        self.adm_use: AdmUse = "always" if has_adm else "never"
+        """Where the ADM does not run, `encode` gives zeros for f_a and z_a."""
+        self.origin = origin
+        """For another library's classifier, which has no neck: what it takes to save it back."""
+        width = backbone.pooled_width
+        self.feature_width = width if origin else FEATURE_WIDTH
         self.backbone = backbone
-        self.adm = AuxiliaryDomainModule(backbone.width, len(classes))
-        self.neck = nn.Sequential(nn.Linear(backbone.width, FEATURE_WIDTH), nn.BatchNorm1d(FEATURE_WIDTH))
+        self.adm = AuxiliaryDomainModule(backbone.width, len(rows), self.feature_width)
+        layers = () if origin else (nn.Linear(width, FEATURE_WIDTH), nn.BatchNorm1d(FEATURE_WIDTH))
+        self.neck = nn.Sequential(*layers)
         self.masks: nn.Module = nn.Identity()
-        self.classifier = WeightNormLinear(FEATURE_WIDTH, len(classes))
+        self.classifier = (nn.Linear if origin else WeightNormLinear)(self.feature_width, len(rows))
+        self._name_rows(rows)
+
+    def _name_rows(self, rows: Sequence[str]) -> None:
+        self.rows = list(rows)
+        """The class of each of the classifier's rows."""
+        self.classes = list(dict.fromkeys(rows))
+        self.merge = MergedClasses(rows) if len(self.classes) < len(rows) else nn.Identity()
+
+    def keep_classes(self, names: Mapping[str, str]) -> None:
+        """Keep the classes that `names` has, in its order and under its names for them."""
+        rank = {name: at for at, name in enumerate(names)}
+        kept = [
+            row for _, row in sorted((rank[name], row) for row, name in enumerate(self.rows) if name in rank)
+        ]
+        for layer in (self.classifier, self.adm.output):
+            for key, weight in list(layer.named_parameters()):
+                setattr(layer, key, nn.Parameter(weight.detach()[kept]))
+        self._name_rows([names[self.rows[row]] for row in kept])
+
+    def changing_state(self) -> dict[str, Tensor]:
+        """The state dict, less the backbone's frozen weights."""
+        fixed = {
+            key for key, weight in self.backbone.named_parameters("backbone") if not weight.requires_grad
+        }
+        return {key: value for key, value in self.state_dict().items() if key not in fixed}
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.classifier(self.masks(self.neck(self.backbone(images)[0])))
-        return logits
+        return self.classify(self.backbone.pooled(images))[1]
 
     def preprocess(self, image: Image.Image) -> Tensor:
         """A picture as the model's [3, size, size] input."""
-        size, mean, std = self.preprocessing.image_size, self.preprocessing.mean, self.preprocessing.std
-        square = torch.from_numpy(squash(image, square_side(size)))
-        return crop_flip_normalise(square[None], torch.arange(1), *centre_crops(1, size), size, mean, std)[0]
+        how = self.preprocessing
+        square, crops = torch.from_numpy(how.square(image))[None], centre_crops(1, how.margin)
+        return crop_flip_normalise(square, torch.arange(1), *crops, how.image_size, how.mean, how.std)[0]
 
     def encode(self, inputs: Tensor, from_state: bool, shard: Shard | None) -> Tensor:
         """The costly part, which is compiled and shared out: pooled token, f_a and z_a, side by side."""
+        if self.adm_use == "never" or (self.adm_use == "in passes" and self.training):
+            pooled = self.backbone.pooled(inputs, from_state)
+            return F.pad(pooled.float(), (0, self.feature_width + len(self.rows)))
         pooled, attention = self.backbone(inputs, from_state)
-        if not self.runs_adm:
-            return F.pad(pooled.float(), (0, FEATURE_WIDTH + len(self.classes)))
         return torch.cat([part.float() for part in (pooled, *self.adm(attention, shard))], dim=1)
 
     def head(self, encoded: Tensor) -> Outputs:
-        pooled, aux_features, aux_logits = encoded.split(
-            [self.backbone.width, FEATURE_WIDTH, len(self.classes)], dim=1
+        tokens, aux_features, aux_logits = encoded.split(
+            [self.backbone.pooled_width, self.feature_width, len(self.rows)], dim=1
         )
-        features = self.neck(pooled)
-        return Outputs(features, self.classifier(self.masks(features)), aux_features, aux_logits)
+        return Outputs(*self.classify(tokens), aux_features, self.merge(aux_logits), tokens)
+
+    def classify(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """f and z."""
+        features = self.neck(tokens)
+        return features, self.merge(self.classifier(self.masks(features)))

@@ -1,18 +1,19 @@
 """Create a model, and save and load it as `config.json` and `model.safetensors`."""
 
+import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 
-from audoformer.data.loaders.base import Preprocessing
-from audoformer.errors import InputError
+from audoformer.data.preprocessing import Preprocessing
+from audoformer.errors import InputError, first_line
+from audoformer.files import json_bytes
 from audoformer.model.architecture import Architecture
 from audoformer.model.backbone import Backbone
 from audoformer.model.network import AudoFormer, DomainMasks
@@ -37,78 +38,60 @@ def new_model(settings: Settings, classes: Sequence[str]) -> AudoFormer:
 
 def resize_model(model: AudoFormer, image_size: int) -> None:
     model.backbone.resize(image_size)
-    model.preprocessing = replace(model.preprocessing, image_size=image_size)
+    model.preprocessing = model.preprocessing.at_size(image_size)
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write that takes `path`'s place once it is whole."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.touch()
-        usual_mode = partial.stat().st_mode
-        yield partial
-        partial.chmod(usual_mode)  # safetensors makes its files private
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def model_digest(model: AudoFormer) -> str:
+    digest = hashlib.sha256(repr((model.rows, model.preprocessing)).encode())
+    for tensor in model.state_dict().values():
+        digest.update(tensor.cpu().contiguous().numpy().data)
+    return digest.hexdigest()
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-
-
-def save_model(model: AudoFormer, settings: Mapping[str, Any], folder: Path) -> None:
-    arguments = model.architecture.arguments | {"img_size": model.preprocessing.image_size}
-    with replacing(folder / WEIGHTS) as partial:
-        save_file({key: value.cpu().contiguous() for key, value in model.state_dict().items()}, partial)
+def model_files(model: AudoFormer, settings: Mapping[str, Any]) -> dict[str, bytes]:
     config = {
         "format_version": FORMAT_VERSION,
         "architecture": {
             "timm_name": model.architecture.name,
-            "arguments": arguments,
+            "arguments": model.architecture.arguments | {"img_size": model.preprocessing.image_size},
+            "pooling": model.backbone.pooling,
             "attention_decay": model.backbone.decay,
             "adm": model.has_adm,
             "domain_masks": isinstance(model.masks, DomainMasks),
+            "merged_rows": model.rows if model.rows != model.classes else None,
         },
         "class_names": model.classes,
         "preprocessing": asdict(model.preprocessing),
+        "origin": model.origin,
         "settings": settings,
     }
-    write_json(folder / CONFIG, config)
+    weights = save({key: value.cpu().contiguous() for key, value in model.state_dict().items()})
+    return {WEIGHTS: weights, CONFIG: json_bytes(config)}
 
 
-def model_folder(model: str | Path) -> Path:
-    """The folder that holds the model: `model` itself or, for the output of `run`, its adapted stage."""
-    root = Path(model).expanduser()
-    if not root.is_dir():
-        raise InputError(f"The model {model} is not a folder. Give the --out folder of an earlier run.")
-    for folder in (root, root / "adapted"):
-        if (folder / CONFIG).is_file():
-            return folder
-    hint = f" Did you mean {root / 'source'}?" if (root / "source" / CONFIG).is_file() else ""
-    raise InputError(f"{model} holds no model: it has no {CONFIG}.{hint}")
+def require_known_format(content: Mapping[str, Any]) -> None:
+    if content["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"its format is version {content['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade AudoFormer."
+        )
 
 
 def load_model(folder: Path) -> tuple[AudoFormer, dict[str, Any]]:
     """The model, in eval mode on the CPU, and the settings that it was trained with."""
     try:
         config = json.loads((folder / CONFIG).read_bytes())
-        if "format_version" not in config:
-            raise InputError("AudoFormer did not write it. To train on a pretrained model, use --backbone.")
-        if config["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"its format is version {config['format_version']}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade AudoFormer."
-            )
+        require_known_format(config)
         stored, pixels = config["architecture"], config["preprocessing"]
         architecture = Architecture(stored["timm_name"], stored["arguments"])
-        preprocessing = Preprocessing(pixels["image_size"], tuple(pixels["mean"]), tuple(pixels["std"]))
+        preprocessing = Preprocessing(**pixels | {"mean": tuple(pixels["mean"]), "std": tuple(pixels["std"])})
+        rows = stored.get("merged_rows") or config["class_names"]
         with torch.device("meta"):
-            backbone = Backbone(architecture.build(), stored["attention_decay"])
+            backbone = Backbone(
+                architecture.build(), stored["attention_decay"], stored.get("pooling", "timm")
+            )
             model = AudoFormer(
-                backbone, architecture, preprocessing, config["class_names"], stored.get("adm", True)
+                backbone, architecture, preprocessing, rows, stored.get("adm", True), config.get("origin")
             )
             if stored.get("domain_masks"):
                 model.masks = DomainMasks()
@@ -122,4 +105,4 @@ def load_model(folder: Path) -> tuple[AudoFormer, dict[str, Any]]:
     except json.JSONDecodeError as error:
         raise InputError(f"Cannot load the model in {folder}: {CONFIG} is damaged ({error}).") from error
     except (OSError, TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"Cannot load the model in {folder}: {error}") from error
+        raise InputError(f"Cannot load the model in {folder}: {first_line(error)}") from error

@@ -1,7 +1,7 @@
 """The processes that share a run. A run without `torchrun` is a world of one."""
 
 import atexit
-import os
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-
-def is_writer() -> bool:
-    """Whether this is the one process that prints and writes files."""
-    return (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0
+from audoformer.processes import processes_in_all
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,7 @@ class World:
     def join(cls, device: torch.device) -> "World":
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        if processes_in_all() > 1 and not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
             atexit.register(dist.destroy_process_group)
         return cls(device, dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls(device)
@@ -43,7 +40,17 @@ class World:
         return _Total.apply(values) if self.size > 1 else values
 
     def least(self, value: int) -> int:
-        return int(self.gather(torch.tensor([value], device=self.device)).min())
+        """The processes agree on the host, so that no GPU is waited for."""
+        if self.size == 1:
+            return value
+        values = torch.tensor([value])
+        dist.all_reduce(values, dist.ReduceOp.MIN, _host_group())
+        return int(values)
+
+
+@functools.cache
+def _host_group() -> Any:
+    return dist.new_group(backend="gloo")
 
 
 class _Gather(torch.autograd.Function):

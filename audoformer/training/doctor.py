@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from PIL import Image
 
-from audoformer.data.loaders import Preprocessing, dali_installed, dali_problem
+from audoformer.data.loaders import dali_installed, dali_problem
+from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import first_line
 from audoformer.reporting import Reporter
 from audoformer.settings import Settings

@@ -10,9 +10,10 @@ from audoformer.data.loaders import Loader
 from audoformer.data.sampling import Crops, centre_crops, even_batches, random_crops
 from audoformer.data.transfer import to_device
 from audoformer.model.backbone import Backbone
+from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
 from audoformer.settings import Settings
-from audoformer.training.distributed import World, is_writer
+from audoformer.training.distributed import World
 from audoformer.training.hardware import autocast
 from audoformer.training.view_shelf import ViewShelf, view_name
 
@@ -31,10 +32,10 @@ class PixelFeed:
         return self.loader.load(batches, self.view(0 if epoch is None else epoch + 1))
 
     def view(self, number: int) -> Crops:
-        count, size = len(self.loader.paths), self.loader.preprocessing.image_size
+        count, margin = len(self.loader.paths), self.loader.preprocessing.margin
         if number == 0:
-            return centre_crops(count, size)
-        return random_crops(count, size, self.settings.flip, self.settings.seed, number)
+            return centre_crops(count, margin)
+        return random_crops(count, margin, self.settings.flip, self.settings.seed, number)
 
 
 class StateFeed(PixelFeed):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from audoformer.errors import InputError
+from audoformer.processes import processes_here
 from audoformer.settings import Settings
 from audoformer_kernels import ema_norm
 
@@ -26,7 +27,7 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cpu")
     if kind != "cuda" or not (name == kind or number.isdecimal()):
         raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not '{name}'.")
-    if number and _processes_here() > 1:
+    if number and processes_here() > 1:
         raise InputError("Under torchrun, use --device cuda, and CUDA_VISIBLE_DEVICES to choose the cards.")
     index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= (count := torch.cuda.device_count()):
@@ -61,11 +62,7 @@ def cache_budget(settings: Settings, device: torch.device) -> int:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdecimal():
         memory = min(memory, int(limit))
-    return memory // (3 * _processes_here())
-
-
-def _processes_here() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return memory // (3 * processes_here())
 
 
 def should_compile(settings: Settings, device: torch.device, flops: float) -> bool:

@@ -2,11 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
-from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from audoformer.data.sampling import training_batches
@@ -14,52 +14,99 @@ from audoformer.errors import TrainingError
 from audoformer.methods.base import Method
 from audoformer.model.network import Outputs
 from audoformer.reporting import Reporter
+from audoformer.training.checkpoints import Occasion, flattened, nested
 from audoformer.training.meter import Meter
 from audoformer.training.optimiser import Optimiser
 from audoformer.training.runner import Batch, Runner
+from audoformer.training.signals import HeldSignals
 
 # Reading a loss makes the host wait for the device, so it is done only this often and at an epoch's end.
 _STEPS_BETWEEN_LOGS = 50
 
 Log = Callable[[dict[str, Any]], None]
+Save = Callable[["Loop", Occasion], None]
+"""Offered a checkpoint."""
+Assess = Callable[[Outputs, Outputs], dict[str, Any]]
+"""Figures for the log, from the first outputs and the latest."""
 
 
 class Loop:
+    before: Outputs
+    """The watched images' outputs from before training."""
+
     def __init__(self, method: Method, runner: Runner, reporter: Reporter, log: Log) -> None:
         self.method = method
         self.runner = runner
         self.reporter = reporter
         self.log = log
+        self.assess: Assess | None = None
         self.steps_per_epoch = len(self._batches(0))
         self.total_steps = method.epochs * self.steps_per_epoch
         self.optimiser = Optimiser(method, self.total_steps, runner.precision)
 
-    def run(self) -> tuple[Tensor, Tensor]:
-        """Train, and return the watched images' logits from before and from after."""
-        before = self.start()
-        steps = chain.from_iterable(map(self.epoch, range(self.method.epochs)))
-        for _ in self.reporter.track(steps, "Training", self.total_steps):
-            pass
-        return before, self.method.finish(self._observe).logits
+    def run(self, save: Save, resumed: Mapping[str, Tensor] | None = None) -> Outputs:
+        """Train, from the start or from a `state`, and return the watched images' outputs."""
+        if resumed is None:
+            self.start()
+            save(self, Occasion.NOW)
+        else:
+            self._restore(resumed)
+        with self.reporter.counting("Training", self.total_steps, self.optimiser.steps) as advance:
+            while self.optimiser.steps < self.total_steps:
+                self._steps_until_signalled(
+                    self.epoch(self.optimiser.steps // self.steps_per_epoch), save, advance
+                )
+        return self.method.finish(self._observe)
 
-    def start(self) -> Tensor:
-        """One pass gives both the logits from before and the first refresh."""
-        first = self._observe()
-        self._refresh(0, lambda: first)
-        return first.logits
+    def _steps_until_signalled(self, steps: Iterator[None], save: Save, advance: Callable[[], None]) -> None:
+        with HeldSignals() as signals:
+            for _ in steps:
+                advance()
+                # Every process has to stop after the same step.
+                if stop := -self.runner.world.least(-signals.received):
+                    signals.received = stop
+                    save(self, Occasion.NOW)
+                    return
+                save(self, Occasion.STEP if self.optimiser.steps % self.steps_per_epoch else Occasion.EPOCH)
+
+    def state(self) -> dict[str, Tensor]:
+        """All that the steps to come depend on. Batches, crops and random draws follow from the step."""
+        model = self.method.model.changing_state()
+        if not torch.stack([tensor.isfinite().all() for tensor in model.values()]).all():
+            raise self._diverged("model")
+        remembered = {name: getattr(self.method, name, None) for name in self.method.remembered}
+        parts = {"model": model, "optimiser": self.optimiser.state(), "before": self.before}
+        return flattened(parts | {"method": remembered})
+
+    def _restore(self, state: Mapping[str, Tensor]) -> None:
+        parts = nested(state, self.method.device)
+        self.method.model.load_state_dict(parts["model"], strict=False)
+        self.optimiser.restore(parts["optimiser"])
+        self.before = parts["before"]
+        for name, value in parts.get("method", {}).items():
+            setattr(self.method, name, value)
+
+    def start(self) -> None:
+        """One pass gives both the outputs from before and the first refresh."""
+        self.before = self._observe()
+        self._refresh(0, lambda: self.before)
 
     def epoch(self, epoch: int) -> Iterator[None]:
-        """Yields after each step."""
-        started = time.perf_counter()
-        if epoch > 0:
+        """Refresh at once, unless the epoch is under way, and return its remaining steps."""
+        done = self.optimiser.steps % self.steps_per_epoch
+        if epoch > 0 and done == 0:
             self._refresh(epoch, self._observe)
+        return self._steps(epoch, done)
+
+    def _steps(self, epoch: int, done: int) -> Iterator[None]:
+        started, batches = time.perf_counter(), self.runner.batches(self._batches(epoch), epoch, done)
         meter = Meter(self.method.device)
-        for number, batch in enumerate(meter.timing(self.runner.batches(self._batches(epoch), epoch)), 1):
+        for number, batch in enumerate(meter.timing(batches), done + 1):
             meter.add(self.step(batch), len(batch.indices))
             if number % _STEPS_BETWEEN_LOGS == 0 or number == self.steps_per_epoch:
                 figures = self._log_steps(epoch, meter)
             yield
-        left = (time.perf_counter() - started) * (self.method.epochs - epoch - 1)
+        left = (time.perf_counter() - started) / (number - done) * (self.total_steps - self.optimiser.steps)
         self.reporter.say(
             f"  epoch {epoch + 1}/{self.method.epochs}: loss {figures['loss']:.3f}, "
             f"{figures['images_per_second']:,.0f} images/s, {figures['data_wait']:.0%} waiting for data, "
@@ -67,7 +114,7 @@ class Loop:
         )
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
-        losses = self.method.losses(self.runner.step(batch, self.optimiser.steps / self.total_steps))
+        losses = self.method.losses(self.runner.step(batch, self.optimiser.steps, self.total_steps))
         self.optimiser.step(losses["loss"])
         return losses
 
@@ -82,7 +129,10 @@ class Loop:
         return outputs
 
     def _refresh(self, epoch: int, observe: Callable[[], Outputs]) -> None:
-        if figures := self.method.refresh(epoch, observe):
+        figures: dict[str, Any] = self.method.refresh(epoch, observe)
+        if self.assess and (banks := getattr(self.method, "banks", None)):
+            figures = self.assess(self.before, banks) | figures
+        if figures:
             self.log({"event": "refresh", "epoch": epoch, "step": self.optimiser.steps, **figures})
 
     def _log_steps(self, epoch: int, meter: Meter) -> dict[str, float]:
@@ -95,6 +145,6 @@ class Loop:
 
     def _diverged(self, what: str) -> TrainingError:
         return TrainingError(
-            f"The {what} is not finite at step {self.optimiser.steps}, so no model was saved. "
-            "Try a lower --lr, or --precision fp32."
+            f"The {what} is not finite at step {self.optimiser.steps}, so no model was saved, and the last "
+            "good checkpoint stays. Try a lower --lr or --precision fp32, with --overwrite."
         )

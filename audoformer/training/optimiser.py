@@ -1,5 +1,7 @@
 """Nesterov SGD with the schedule that is usual in domain adaptation."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -28,6 +30,23 @@ class Optimiser:
             self._sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         self._scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
         self.steps = 0
+        self._carried = {f"own.{at}": weight.data for at, weight in enumerate(method.own_parameters)} | {
+            f"momentum.{at}": self._sgd.state[weight]["momentum_buffer"] for at, weight in enumerate(trained)
+        }
+
+    def state(self) -> dict[str, Tensor]:
+        scale = self._scaler.state_dict()
+        numbers = [self.steps, scale.get("scale", 1), scale.get("_growth_tracker", 0)]
+        return self._carried | {"numbers": torch.tensor(numbers, dtype=torch.float64)}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        for name, tensor in self._carried.items():
+            tensor.copy_(state[name])
+        steps, scale, growth = state["numbers"].tolist()
+        self.steps = int(steps)
+        self._scaler.load_state_dict(
+            self._scaler.state_dict() | {"scale": scale, "_growth_tracker": int(growth)}
+        )
 
     @property
     def rate(self) -> float:

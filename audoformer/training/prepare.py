@@ -1,5 +1,6 @@
 """Put a model, its images and the hardware together, for training or for classifying."""
 
+import importlib.util
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -28,6 +29,8 @@ def check_machine(settings: Settings) -> torch.device:
     device = hardware.choose_device(settings.device)
     hardware.choose_precision(settings.precision, device)
     require_loader(settings.loader)
+    if settings.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise InputError("--tensorboard needs TensorBoard: pip install tensorboard")
     if settings.knn != "auto":
         try:
             knn.resolve_backend(device, settings.knn)
@@ -53,19 +56,11 @@ def explaining_failures() -> Iterator[None]:
         raise
 
 
-def prepare_training(
-    method: Method, paths: Sequence[Path], world: World, reporter: Reporter, log: Log
-) -> tuple[Loop, dict[str, Any]]:
-    """The loop, ready to run, and the back ends that it will run on."""
+def open_feed(method: Method, paths: Sequence[Path], world: World, reporter: Reporter) -> PixelFeed:
+    """Move the model to its device, and decode and cache what the budget allows."""
     model, settings, device = method.model, method.settings, world.device
-    precision = hardware.choose_precision(settings.precision, device)
     _place(model, settings, device, reporter)
-    model.train().requires_grad_(True)
     model.backbone.train_last(settings.train_blocks)
-    model.runs_adm = method.uses_adm
-    for module in method.frozen():
-        module.eval().requires_grad_(False)
-
     budget = hardware.cache_budget(settings, device)
     cacheable = model.backbone.frozen_blocks > 0 and not method.needs_pixels
     views = min(settings.cached_views, method.epochs) if cacheable else 0
@@ -75,14 +70,31 @@ def prepare_training(
         )
     # A cached view saves far more time per byte than a decoded image, so views get most of the budget.
     loader = _open_loader(model, paths, settings, device, budget // 4 if views else budget, reporter)
-    feed = PixelFeed(loader, settings)
-    if views:
-        feed = StateFeed(loader, settings, views, model.backbone, world, precision)
-        feed.fill(budget - loader.held_bytes, reporter)
+    if not views:
+        return PixelFeed(loader, settings)
+    precision = hardware.choose_precision(settings.precision, device)
+    feed = StateFeed(loader, settings, views, model.backbone, world, precision)
+    feed.fill(budget - loader.held_bytes, reporter)
+    return feed
 
-    compiled = hardware.should_compile(settings, device, _training_flops(method) / world.size)
+
+def prepare_training(
+    method: Method, feed: PixelFeed, world: World, reporter: Reporter, log: Log
+) -> tuple[Loop, dict[str, Any]]:
+    """The loop, ready to run, and the back ends that it will run on."""
+    model, settings, device = method.model, method.settings, world.device
+    precision = hardware.choose_precision(settings.precision, device)
+    model.train().requires_grad_(True)
+    model.backbone.train_last(settings.train_blocks)
+    model.adm_use = method.adm_use
+    for module in method.frozen():
+        module.eval().requires_grad_(False)
+    method.start()
+
+    flops = _training_flops(method) / world.size
+    compiled = flops > 0 and hardware.should_compile(settings, device, flops)
     backends: dict[str, Any] = {"mmd": None, "knn": None, **method.backends}
-    backends |= {"loader": loader.name, "compile": compiled, "precision": precision}
+    backends |= {"loader": feed.loader.name, "compile": compiled, "precision": precision}
 
     def compiling_failed(error: Exception) -> None:
         if settings.compile:
@@ -94,15 +106,16 @@ def prepare_training(
     return Loop(method, Runner(model, feed, world, precision, encoder), reporter, log), backends
 
 
-def observe_images(
+def classify_images(
     model: AudoFormer, paths: Sequence[Path], settings: Settings, reporter: Reporter
-) -> Outputs:
-    """The outputs for every image, from one streaming pass in this process."""
+) -> Iterator[Outputs]:
+    """The outputs, less the ADM's, a batch at a time and in this process."""
     device = hardware.choose_device(settings.device)
-    _place(model, settings, device, reporter)
+    _place(model.eval(), settings, device, reporter)
+    model.adm_use = "never"
     feed = PixelFeed(_open_loader(model, paths, settings, device, 0, reporter), settings)
     runner = Runner(model, feed, World(device), hardware.choose_precision(settings.precision, device))
-    return runner.observe(torch.arange(len(paths)), reporter)
+    return runner.outputs(torch.arange(len(paths)), reporter)
 
 
 def _place(model: AudoFormer, settings: Settings, device: torch.device, reporter: Reporter) -> None:

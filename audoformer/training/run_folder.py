@@ -1,126 +1,181 @@
-"""The files that a stage leaves behind."""
+"""The folder of one stage: who may write to it, what it already holds, and what goes into it."""
 
-import csv
 import json
-import os
-import re
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from audoformer.errors import InputError
-from audoformer.model.network import AudoFormer
-from audoformer.model.storage import CONFIG, FORMAT_VERSION, WEIGHTS, replacing, save_model, write_json
-from audoformer.training.distributed import is_writer
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from audoformer.errors import InputError, TrainingError
+from audoformer.files import json_bytes, require_writable, write_together
+from audoformer.model.storage import CONFIG, FORMAT_VERSION, WEIGHTS, require_known_format
+from audoformer.processes import is_writer
+from audoformer.settings import SETTINGS, flag
+from audoformer.training import checkpoints
+from audoformer.training.results import Summary
 
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 PREDICTIONS = "predictions.csv"
-
-
-class Prediction(NamedTuple):
-    path: str
-    label: str
-    confidence: float
-
-
-@dataclass(frozen=True)
-class Summary:
-    """What a stage did, as in its `summary.json`. Accuracies are percentages, and None without labels."""
-
-    stage: str
-    images: int
-    accuracy_before: float | None
-    accuracy_after: float | None
-    mean_class_accuracy_before: float | None
-    mean_class_accuracy_after: float | None
-    class_accuracy_before: dict[str, float] | None
-    class_accuracy_after: dict[str, float] | None
-    changed_predictions: int
-    seconds: float
-    resumed_from_step: int
-    device: str
-    processes: int
-    backends: dict[str, Any]
-    warnings: list[str]
+ANALYSIS = "analysis.safetensors"
+REPORT = "report.html"
+CHECKPOINT = "checkpoint.safetensors"
+_RESULTS = (SUMMARY, WEIGHTS, CONFIG, PREDICTIONS, ANALYSIS)
 
 
 class RunFolder:
-    """Only the writing process touches the disk."""
+    """Only the writing process changes it."""
 
-    def __init__(self, path: str | Path, overwrite: bool) -> None:
+    def __init__(self, path: str | Path, overwrite: bool, resume: bool) -> None:
         self.path = Path(path).expanduser()
-        if any((self.path / stage / CONFIG).exists() for stage in ("source", "adapted")):
-            raise InputError(
-                f"{path} holds the stages of a `run`, which a model there would hide. Use another --out."
-            )
-        held = [name for name in (SUMMARY, WEIGHTS, CONFIG, PREDICTIONS) if (self.path / name).exists()]
-        if held and not overwrite:
-            raise InputError(f"{path} already holds a run ({held[0]}). Use another --out, or --overwrite.")
+        self.overwrite = overwrite
+        self.resume = resume
+        self.checkpoint = self.path / CHECKPOINT
+        self._metrics = self.path / METRICS
+        self._board: Any = None
         require_writable(self.path)
-        # A run that is being overwritten stays whole until the new one has finished.
-        self._metrics = self.path / (f"new-{METRICS}" if held else METRICS)
+        if is_writer() and (self.path / ".lock").exists():
+            with self.locked():  # another run at work is the cause to name, whatever else the folder holds
+                pass
+        self._require_room()
 
-    def start(self) -> None:
-        if is_writer():
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._metrics.write_bytes(b"")
+    def _holds(self, *names: str) -> list[str]:
+        return [name for name in names if (self.path / name).exists()]
+
+    def _require_room(self) -> None:
+        if self._holds(
+            *(f"{stage}/{name}" for stage in ("source", "adapted") for name in (CONFIG, CHECKPOINT))
+        ):
+            raise InputError(
+                f"{self.path} holds the stages of a `run`, which a model there would hide. Use another --out."
+            )
+        if self.overwrite or (self.resume and self._holds(CHECKPOINT, SUMMARY)):
+            return
+        if self._holds(CHECKPOINT):
+            raise InputError(
+                f"{self.path} holds an interrupted run. Go on with --resume, or start again with --overwrite."
+            )
+        if held := self._holds(*_RESULTS):
+            raise InputError(
+                f"{self.path} already holds a run ({held[0]}). Use another --out, or --overwrite."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock when its process ends, however it ends."""
+        if not is_writer():
+            yield
+            return
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"Another run is writing to {self.path}. Wait for it, or use another --out."
+            ) from None
+        with lock:
+            self._require_room()  # again, since a run may have ended while the images were being checked
+            try:
+                yield
+            finally:
+                if self._board:
+                    self._board.close()
+
+    def earlier_work(self, inputs: Mapping[str, Any]) -> dict[str, Any] | Summary | None:
+        """With --resume: the facts of a checkpoint, or the summary of a finished run, for these inputs."""
+        if not (self.resume and self._holds(CHECKPOINT, SUMMARY)):
+            return None
+        try:
+            found = (
+                checkpoints.read_facts(self.checkpoint)
+                if self._holds(CHECKPOINT)
+                else read_summary(self.path)
+            )
+            self._require_same(found.inputs if isinstance(found, Summary) else found["inputs"], inputs)
+        except InputError:
+            if self.overwrite:
+                return None
+            raise
+        return found
+
+    def _require_same(self, earlier: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+        # A setting that the earlier release lacked has no earlier value to differ from.
+        changes = [
+            f"{flag(name)} was {earlier[name]} and is now {value}"
+            if name in SETTINGS
+            else f"the {name} changed"
+            for name, value in inputs.items()
+            if earlier.get(name, value) != value
+        ]
+        if changes:
+            raise InputError(
+                f"Cannot resume {self.path}: {'; '.join(changes)}. Undo that, or use --overwrite."
+            )
+
+    def start(self, facts: Mapping[str, Any] | None, tensorboard: bool) -> None:
+        """Go back to a checkpoint's log, or to none."""
+        if not is_writer():
+            return
+        if facts is None:
+            self.checkpoint.unlink(missing_ok=True)
+        # A run that is being overwritten stays whole until the new one has finished.
+        self._metrics = self.path / (f"new-{METRICS}" if self._holds(*_RESULTS) else METRICS)
+        self._lines: list[str] = list(facts["metrics"]) if facts else []
+        with self._writing():
+            self._metrics.write_text("".join(self._lines), encoding="utf-8")
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(
+                str(self.path / "tensorboard"), purge_step=facts["step"] + 1 if facts else 0
+            )
 
     def log(self, line: dict[str, Any]) -> None:
-        if is_writer():
-            with self._metrics.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
+        if not is_writer():
+            return
+        self._lines.append(json.dumps(line) + "\n")
+        with self._writing(), self._metrics.open("a", encoding="utf-8") as file:
+            file.write(self._lines[-1])
+        for name, value in line.items() if self._board else ():
+            if isinstance(value, float):
+                self._board.add_scalar(f"{line['event']}/{name}", value, line["step"])
 
-    def save_results(
-        self, model: AudoFormer, settings: dict[str, Any], predictions: Iterable[Prediction] | None
-    ) -> None:
-        if is_writer():
-            save_model(model, settings, self.path)
-            self._metrics.replace(self.path / METRICS)
-            if predictions is None:
-                (self.path / PREDICTIONS).unlink(missing_ok=True)  # an overwritten run's
-            else:
-                write_predictions(self.path / PREDICTIONS, predictions)
+    def save_checkpoint(self, state: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+        content = checkpoints.checkpoint_bytes(state, {**facts, "metrics": self._lines})
+        with self._writing():
+            write_together(self.path, {CHECKPOINT: content})
 
-    def save_summary(self, summary: Summary) -> None:
-        if is_writer():
-            write_json(self.path / SUMMARY, {"format_version": FORMAT_VERSION, **asdict(summary)})
+    def finish(self, files: Mapping[str, bytes], summary: Summary) -> None:
+        """The summary takes its place last, and the checkpoint goes only after it."""
+        last = {
+            METRICS: "".join(self._lines).encode(),
+            SUMMARY: json_bytes({"format_version": FORMAT_VERSION, **asdict(summary)}),
+        }
+        with self._writing():
+            write_together(self.path, {**files, **last})
+        for name in {PREDICTIONS, ANALYSIS, REPORT, f"new-{METRICS}"} - files.keys():  # an overwritten run's
+            (self.path / name).unlink(missing_ok=True)
+        self.checkpoint.unlink(missing_ok=True)
 
-
-def require_writable(folder: Path) -> None:
-    """Refuse now what would otherwise fail after the work is done."""
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    if not existing.is_dir():
-        raise InputError(f"Cannot write to {folder}: {existing} is a file, not a folder.")
-    if not os.access(existing, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot write to {folder}: {existing} is not writable.")
-
-
-def require_predictions_file(file: Path) -> None:
-    """Only earlier predictions may be replaced: any other CSV may be someone's labels."""
-    if file.is_dir() or file.suffix.lower() != ".csv":
-        raise InputError(f"--out must name a .csv file, not {file}.")
-    require_writable(file.parent)
-    if file.exists():
-        with file.open("rb") as content:
-            heading = content.readline(100).strip()
-        if heading not in (b"", ",".join(Prediction._fields).encode()):
-            raise InputError(f"{file} exists and does not hold predictions. Choose another --out.")
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise TrainingError(
+                f"Cannot write to {self.path}: {error.strerror or error}. What was saved before is whole. "
+                "Once that is put right, go on with --resume."
+            ) from error
 
 
-def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        replacing(path) as partial,
-        partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-    ):
-        writer = csv.writer(file)
-        writer.writerow(Prediction._fields)
-        # Paths are absolute, so only a class name can start as a spreadsheet formula does.
-        writer.writerows((row.path, as_text(row.label), f"{row.confidence:.4f}") for row in predictions)
-
-
-def as_text(cell: str) -> str:
-    """The cell in a form that a spreadsheet does not take for a formula."""
-    return "'" + cell if re.match(r"\s*[=+@-]", cell) else cell
+def read_summary(folder: Path) -> Summary:
+    try:
+        content = json.loads((folder / SUMMARY).read_bytes())
+        require_known_format(content)
+        return Summary(**{key: value for key, value in content.items() if key != "format_version"})
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot read {folder / SUMMARY}: {error}") from error

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from audoformer.data.sampling import even_batches
 from audoformer.data.transfer import to_device
 from audoformer.methods.base import Step
-from audoformer.model.adm import FEATURE_WIDTH, Shard
+from audoformer.model.adm import Shard
 from audoformer.model.network import AudoFormer, Outputs
 from audoformer.reporting import Reporter
 from audoformer.training.compiling import Encode
@@ -69,9 +69,10 @@ class Runner:
             options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
             self._synchronised = DistributedDataParallel(self._plain, gradient_as_bucket_view=True, **options)
 
-    def batches(self, batches: Sequence[Tensor], epoch: int | None) -> Iterator[Batch]:
+    def batches(self, batches: Sequence[Tensor], epoch: int | None, done: int = 0) -> Iterator[Batch]:
         device = self.world.device
         rows = math.ceil(max(map(len, batches)) / self.world.size)
+        batches = batches[done:]
         shares = [self.world.share(indices, rows) if self._pads else (indices, None) for indices in batches]
         inputs = self.feed.inputs([own for own, _ in shares], epoch)
         for indices, (_, real), own_inputs in zip(batches, shares, inputs, strict=True):
@@ -81,7 +82,7 @@ class Runner:
                 to_device(indices, device), own_inputs, None if real is None else to_device(real, device)
             )
 
-    def step(self, batch: Batch, progress: float) -> Step:
+    def step(self, batch: Batch, number: int, total: int) -> Step:
         count = len(batch.indices)
 
         def forward(images: Tensor | None = None) -> Outputs:
@@ -92,24 +93,28 @@ class Runner:
             outputs: Outputs = self._synchronised(inputs, batch.real, count)
             return outputs
 
-        return Step(batch.indices, progress, forward, lambda: self.world.gather(batch.inputs)[:count])
+        return Step(
+            batch.indices, number / total, forward, lambda: self.world.gather(batch.inputs)[:count], number
+        )
 
-    @torch.no_grad()
     def observe(self, indices: Tensor, reporter: Reporter) -> Outputs:
         """The outputs for these images in eval mode. Every module is left in the mode it was in."""
-        classes = len(self.model.classes)
-        widths = (FEATURE_WIDTH, classes, FEATURE_WIDTH, classes)
+        model = self.model
+        widths = (*(model.feature_width, len(model.classes)) * 2, model.backbone.pooled_width)
         result = Outputs(*(torch.empty((len(indices), width), device=self.world.device) for width in widths))
-        if not len(indices):
-            return result
-        modes = {module: module.training for module in self.model.modules()}
-        self.model.eval()
-        batches, start = even_batches(indices, self.feed.settings.batch_size), 0
-        for batch in reporter.track(self.batches(batches, None), "Classifying", len(batches)):
-            count = len(batch.indices)
-            for whole, part in zip(result, self._plain(batch.inputs, None, count), strict=True):
-                whole[start : start + count] = part
-            start += count
+        modes, start = {module: module.training for module in model.modules()}, 0
+        model.eval()
+        for outputs in self.outputs(indices, reporter) if len(indices) else ():
+            for whole, part in zip(result, outputs, strict=True):
+                whole[start : start + len(part)] = part
+            start += len(outputs.logits)
         for module, training in modes.items():
             module.training = training
         return result
+
+    @torch.no_grad()
+    def outputs(self, indices: Tensor, reporter: Reporter) -> Iterator[Outputs]:
+        """A batch at a time, without augmentation."""
+        batches = even_batches(indices, self.feed.settings.batch_size)
+        for batch in reporter.track(self.batches(batches, None), "Classifying", len(batches)):
+            yield self._plain(batch.inputs, None, len(batch.indices))

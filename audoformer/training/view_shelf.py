@@ -10,8 +10,8 @@ from torch import Tensor
 from audoformer.data.checking import content_digest, map_files
 from audoformer.data.loaders import Loader
 from audoformer.data.sampling import Crops
+from audoformer.files import replacing
 from audoformer.model.backbone import Backbone
-from audoformer.model.storage import replacing
 from audoformer.reporting import Reporter
 
 # Raise it when the frozen blocks come to give another state for the same inputs.

@@ -1,5 +1,4 @@
 import json
-import shlex
 import subprocess
 import sys
 from importlib.metadata import version
@@ -7,21 +6,8 @@ from importlib.metadata import version
 import pytest
 from PIL import Image
 
-from audoformer.cli import main
 from audoformer.data.digits import write_digits
 from tests.support import predictions
-
-
-@pytest.fixture
-def command(capsys, tmp_path, backbone, source_images, target_images, source_model):
-    places = {"vit": backbone, "source": source_images, "target": target_images, "model": source_model}
-
-    def call(line):
-        with pytest.raises(SystemExit) as stop:
-            main([word.format(tmp=tmp_path, **places) for word in shlex.split(line)])
-        return stop.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_the_commands_in_a_users_order(command, tmp_path):
@@ -71,6 +57,17 @@ def test_the_commands_in_a_users_order(command, tmp_path):
         ("sweep --model {model} --target {target} --out {tmp}/o --method im", "no effect"),
         ("sweep --model {model} --target {target}/mug --out {tmp}/o", "labelled"),
         ("reproduce office31 --root {tmp} --out {tmp}/o", "amazon"),
+        (
+            "adapt --model {model} --data {target} --out {tmp}/o --method shot --class-shares equal",
+            "no effect",
+        ),
+        ("adapt --model {model} --data {target} --out {tmp}/o --class-shares even", "--class-shares even"),
+        ("adapt --model {model} --data {target} --out {tmp}/o --train-blocks some", "whole number"),
+        ("adapt --model resnet18 --data {target} --out {tmp}/o", "'resnet18' is not one of timm's plain"),
+        ("adapt --model typo --data {target} --out {tmp}/o", "no such folder"),
+        ("adapt --model {model}/model.safetensors --data {target} --out {tmp}/o", "give their folder"),
+        ("export --model {model} --out {tmp}/o", ".onnx"),
+        ("report {tmp}", "no finished run"),
         ("figure pie --model {model} --data {target} --out {tmp}/o.png", "grad-cam"),
         ("figure tsne --model {model} --data {target} --out {tmp}/o", ".png"),
         ("predict --model {model} --data {target} --out {tmp}", ".csv"),
@@ -120,7 +117,10 @@ def test_doctor_says_what_runs_and_why_the_rest_does_not(command, monkeypatch):
 
 def test_the_demo_runs_on_two_sets_of_digits(command, tmp_path):
     small = "--backbone {vit} --image-size 16 --train-blocks 1 --source-epochs 1 --epochs 1 --batch-size 512"
-    assert command("demo --out {tmp} " + small)[0] == 0
+    status, out, _ = command("demo --out {tmp} " + small)
+    assert (
+        status == 0 and out.endswith(f"{tmp_path / 'report.html'}\n") and (tmp_path / "report.html").exists()
+    )
     assert len(predictions(tmp_path / "adapted/predictions.csv")) == 1797
     assert json.loads((tmp_path / "adapted/config.json").read_text())["settings"]["flip"] is False
     for folder in write_digits(tmp_path / "again"):

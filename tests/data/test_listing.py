@@ -132,7 +132,7 @@ def test_paths_alone_are_unlabelled(tmp_path, name, text):
     [
         ("l.txt", b"a.jpg 0\nnonsense\n", "line 2"),
         ("l.txt", b"a.jpg 3\n", "Label 3 is out of range"),
-        ("l.txt", "a.jpg 0".encode("utf-16"), "not UTF-8"),
+        ("l.txt", "a.jpg 0\né.jpg 1".encode("cp1252"), r"l\.txt: line 2: .*not UTF-8"),
         ("l.txt", b"\n", "holds no images"),
         ("l.csv", b"a.jpg,mug\nb.doc,mug\n", "line 2"),
         ("l.csv", b"a.jpg,mug,2024\n", "several columns"),

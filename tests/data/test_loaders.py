@@ -6,7 +6,8 @@ from PIL import Image
 from audoformer import InputError
 from audoformer.data import loaders
 from audoformer.data.checking import readable_in_content_order
-from audoformer.data.loaders import Preprocessing, dali_installed, open_loader
+from audoformer.data.loaders import dali_installed, open_loader
+from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.sampling import centre_crops, random_crops, split_by_class, training_batches
 from audoformer.reporting import Reporter
 
@@ -26,10 +27,10 @@ def opened(name, paths, device="cpu", budget=0):
 def test_every_epoch_gives_each_image_once_with_its_own_crop(target_images, name, device):
     paths = sorted(target_images.rglob("*.jpg"))
     loader = opened(name, paths, device)
-    next(loader.load([torch.arange(3)] * 4, centre_crops(len(paths), 28)))  # a pass that is abandoned
+    next(loader.load([torch.arange(3)] * 4, centre_crops(len(paths), 4)))  # a pass that is abandoned
     for epoch in range(2):
         batches = training_batches(torch.arange(len(paths)), 8, 0, epoch)
-        crops = random_crops(len(paths), 28, True, 0, epoch)
+        crops = random_crops(len(paths), 4, True, 0, epoch)
         images = torch.cat(list(loader.load(batches, crops))).cpu()
         assert sorted(torch.cat(batches).tolist()) == list(range(len(paths)))
         for index, image in zip(torch.cat(batches).tolist(), images, strict=True):
@@ -69,7 +70,7 @@ def test_every_kind_of_file_gives_the_picture_a_viewer_shows(tmp_path, name):
         image.save(tmp_path / file, **options)
     paths = [tmp_path / file for file in kinds]
     assert len(readable_in_content_order(paths, False, Reporter(quiet=True))) == len(paths)
-    (images,) = opened(name, paths).load([torch.arange(len(paths))], centre_crops(len(paths), 28))
+    (images,) = opened(name, paths).load([torch.arange(len(paths))], centre_crops(len(paths), 4))
     expected = torch.from_numpy(np.array(plain.resize((32, 32), Image.Resampling.BILINEAR)))[2:30, 2:30]
     for file, image in zip(kinds, images, strict=True):
         assert (image.permute(1, 2, 0) - expected).abs().max() <= 2.001, file
@@ -86,8 +87,8 @@ def test_auto_holds_what_fits_and_streams_the_rest(target_images):
 def test_a_dali_that_disagrees_with_pillow_is_caught(target_images, monkeypatch):
     paths = sorted(target_images.rglob("*.jpg"))[:4]
     assert loaders.dali_problem(paths, GREY_LEVELS, CPU) is None
-    read = loaders.read_square
-    monkeypatch.setattr(loaders, "read_square", lambda path, side: read(path, side)[..., ::-1].copy())
+    read = Preprocessing.read_square
+    monkeypatch.setattr(Preprocessing, "read_square", lambda *given: read(*given)[..., ::-1].copy())
     assert "differ" in loaders.dali_problem(paths, GREY_LEVELS, CPU)
 
 
@@ -102,7 +103,7 @@ def test_all_bad_files_are_named_at_once_or_skipped(tmp_path, target_images):
         InputError, match=r"(?s)4 of 5.*cut\.jpg.*empty\.png.*huge\.png.*100 megapixels.*gone"
     ):
         readable_in_content_order(paths, False, reporter)
-    assert readable_in_content_order(paths, True, reporter) == [1]
+    assert [at for _, at in readable_in_content_order(paths, True, reporter)] == [1]
     assert len(reporter.warnings) == 4
 
 
@@ -122,5 +123,5 @@ def test_the_holdout_takes_a_tenth_of_each_class_but_never_its_last_image():
 
 
 def test_flipping_can_be_turned_off():
-    assert 30 < random_crops(100, 28, True, 0, 1).flips.sum() < 70
-    assert not random_crops(100, 28, False, 0, 1).flips.any()
+    assert 30 < random_crops(100, 4, True, 0, 1).flips.sum() < 70
+    assert not random_crops(100, 4, False, 0, 1).flips.any()

@@ -6,13 +6,15 @@ import torch
 import torch.nn.functional as F
 
 from audoformer.methods.audoformer import AudoFormerMethod
-from audoformer.methods.pseudo_labels import DynamicCentroids, Labeller
-from audoformer.model.network import Outputs
-from audoformer.settings import Settings
+from audoformer.methods.pseudo_labels import Labeller, assign_to_centroids
+from audoformer.settings import resolve
 from audoformer_kernels import cmk_mmd
-from tests.support import at_angles, step_on
+from tests.support import at_angles, outputs_of, step_on
 
-WITH_ADM = SimpleNamespace(has_adm=True)
+
+def papers_method(count, **chosen):
+    settings = resolve({"preset": "paper", "centroid_momentum": 0.0} | chosen)
+    return AudoFormerMethod(SimpleNamespace(classes=["a", "b"]), settings, torch.device("cpu"), count)
 
 
 def sure_of(*labels):
@@ -34,24 +36,26 @@ def by_the_formula(features, logits, previous, momentum):
 @pytest.mark.parametrize("momentum", [0.0, 0.99])
 def test_centroids_follow_equation_5(momentum):
     torch.manual_seed(0)
-    space, previous = DynamicCentroids(momentum), None
+    centroids = previous = None
     for _ in range(3):
         features, logits = F.normalize(torch.randn(40, 6)).double(), torch.randn(40, 5).double()
         expected, previous = by_the_formula(features.numpy(), logits.numpy(), previous, momentum)
-        assert space.assign(features, logits).tolist() == expected.tolist()
-        np.testing.assert_allclose(space.centroids, previous)
+        labels, centroids = assign_to_centroids(features, logits, centroids, momentum)
+        assert labels.tolist() == expected.tolist()
+        np.testing.assert_allclose(centroids, previous)
 
 
 def test_an_empty_class_keeps_its_weighted_centroid_even_with_huge_logits():
-    space, features = DynamicCentroids(0.0), at_angles(0.0, 90.0)
-    assert space.assign(features, torch.tensor([[900.0, 0, -900], [0, 900, -900]])).tolist() == [0, 1]
-    torch.testing.assert_close(space.centroids[2], torch.tensor([0.5, 0.5]))
+    logits = torch.tensor([[900.0, 0, -900], [0, 900, -900]])
+    labels, centroids = assign_to_centroids(at_angles(0.0, 90.0), logits)
+    assert labels.tolist() == [0, 1]
+    torch.testing.assert_close(centroids[2], torch.tensor([0.5, 0.5]))
 
 
 def test_a_hard_image_takes_the_vote_of_its_easy_neighbours():
     # The last image is nearer to class 0's centroid, but the nearest easy image is of class 1.
     main, auxiliary = at_angles(0.0, 10, 60, 110, 120, 45), at_angles(0.0, 0, 90, 90, 90, 90)
-    banks = Outputs(main, sure_of(0, 0, 1, 1, 1, 0), auxiliary, sure_of(0, 0, 1, 1, 1, 1))
+    banks = outputs_of(main, sure_of(0, 0, 1, 1, 1, 0), auxiliary, sure_of(0, 0, 1, 1, 1, 1))
     pseudo = Labeller(0.0, 5, 0.07, "auto")(banks)
     assert pseudo.easy.tolist() == [True] * 5 + [False]
     assert pseudo.labels.tolist() == [0, 0, 1, 1, 1, 1]
@@ -62,14 +66,14 @@ def test_a_hard_image_takes_the_vote_of_its_easy_neighbours():
 )
 def test_the_loss_is_equation_11_whatever_the_split(adm_says):
     features = at_angles(0.0, 20, 70, 90).requires_grad_()
-    outputs = Outputs(
+    outputs = outputs_of(
         3 * features, sure_of(0, 0, 1, 1) / 10, F.normalize(sure_of(*adm_says)), sure_of(*adm_says)
     )
-    method = AudoFormerMethod(WITH_ADM, Settings(), torch.device("cpu"), 4)
+    method = papers_method(4)
     labels = torch.tensor([0, 0, 1, 1])
     easy = labels == torch.tensor(adm_says)
     assert method.refresh(0, lambda: outputs) == {"easy_share": easy.float().mean().item()}
-    assert method.pseudo.labels.tolist() == labels.tolist()
+    assert method.labels.tolist() == labels.tolist()
 
     terms = method.losses(step_on(outputs))
     aligned = cmk_mmd(
@@ -84,10 +88,10 @@ def test_the_loss_is_equation_11_whatever_the_split(adm_says):
 
 @pytest.mark.parametrize("live", [True, False])
 def test_steps_write_to_the_banks_and_live_banks_spare_the_pass(live):
-    first = Outputs(at_angles(0.0, 90), sure_of(0, 1), at_angles(0.0, 90), sure_of(0, 1))
-    method, passes = AudoFormerMethod(WITH_ADM, Settings(live_banks=live), torch.device("cpu"), 2), []
+    first = outputs_of(at_angles(0.0, 90), sure_of(0, 1), at_angles(0.0, 90), sure_of(0, 1))
+    method, passes = papers_method(2, live_banks=live), []
     method.refresh(0, lambda: first)
     method.losses(step_on(first, [1, 0]))
     torch.testing.assert_close(method.banks.features, at_angles(90.0, 0))
     method.refresh(1, lambda: passes.append(1) or first)
-    assert (method.pseudo.labels.tolist(), passes) == (([1, 0], []) if live else ([0, 1], [1]))
+    assert (method.labels.tolist(), passes) == (([1, 0], []) if live else ([0, 1], [1]))

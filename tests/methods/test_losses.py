@@ -30,15 +30,15 @@ def test_information_maximisation_is_finite_for_a_class_nobody_predicts():
 
 
 def test_cross_entropy_of_both_heads_with_smoothing():
-    outputs = Outputs(None, logs([[0.8, 0.2]]), None, logs([[0.4, 0.6]]))
+    outputs = Outputs(None, logs([[0.8, 0.2]]), None, logs([[0.4, 0.6]]), None)
     expected = -0.95 * math.log(0.8 * 0.4) - 0.05 * math.log(0.2 * 0.6)
     assert both_cross_entropies(outputs, torch.tensor([0]), 0.1).item() == pytest.approx(expected)
 
 
 def test_distillation_teaches_the_adm_and_leaves_the_teacher_alone():
     parts = torch.zeros(1, 2), logs([[0.8, 0.2]]), torch.tensor([[3.0, 4.0]]), logs([[0.5, 0.5]])
-    outputs = Outputs(*(part.requires_grad_() for part in parts))
+    outputs = Outputs(*(part.requires_grad_() for part in parts), None)
     loss = self_distillation(outputs)
     loss.backward()
     assert loss.item() == pytest.approx(5 + 0.8 * math.log(0.8 / 0.5) + 0.2 * math.log(0.2 / 0.5))
-    assert [part.grad is not None for part in outputs] == [False, False, True, True]
+    assert [part.grad is not None for part in parts] == [False, False, True, True]

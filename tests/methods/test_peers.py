@@ -13,9 +13,8 @@ from audoformer.methods.base import Step
 from audoformer.methods.gsfda import MaskedSourceTraining
 from audoformer.methods.shot_plus_plus import confident_labels, mixmatch_targets, mixmatch_terms
 from audoformer.methods.source import SourceTraining
-from audoformer.model.network import Outputs
 from audoformer.settings import SETTINGS, Settings
-from tests.support import QUICK, at_angles, logged, step_on, tiny_model, weights
+from tests.support import QUICK, at_angles, logged, outputs_of, step_on, tiny_model, weights
 
 CPU = torch.device("cpu")
 # Each image's chance of class 0. Their nearest other images are 1, 0, 3, 2, and the next 2, 2, 1, 1.
@@ -27,7 +26,7 @@ def logits_of(chances):
     return torch.tensor([[chance, 1 - chance] for chance in chances]).log()
 
 
-OUTPUTS = Outputs(at_angles(*ANGLES), logits_of(CHANCES), at_angles(*ANGLES), logits_of(CHANCES))
+OUTPUTS = outputs_of(at_angles(*ANGLES), logits_of(CHANCES), at_angles(*ANGLES), logits_of(CHANCES))
 
 
 def entropy(chance):
@@ -45,6 +44,7 @@ SHOT = IM - 0.3 * math.log(0.9 * 0.4 * 0.7 * 0.9) / 4
 
 def refreshed(name, model=None, **settings):
     method = ADAPTATIONS[name](model, Settings(**settings), CPU, 4)
+    method.start()
     method.refresh(0, lambda: OUTPUTS)
     return method
 
@@ -125,7 +125,7 @@ def test_shot_plus_plus_tells_the_rotation_from_the_pair_of_features():
         )
         return OUTPUTS._replace(features=features)
 
-    method = ADAPTATIONS["shot++"](None, Settings(), CPU, 4)
+    method = ADAPTATIONS["shot++"](SimpleNamespace(feature_width=256), Settings(), CPU, 4)
     method.refresh(0, forward)
     method.rotation_weight.data[:, 256:260] = math.log(7) * torch.eye(4)
     total = method.losses(Step(torch.arange(4), 0.0, forward, lambda: images))["loss"]
@@ -154,10 +154,10 @@ def test_mixmatch_mixes_images_and_targets_alike():
         seen.append(mixed)
         return OUTPUTS._replace(logits=logits_of([0.8, 0.4]))
 
-    method = ADAPTATIONS["shot++"](None, Settings(epochs=2), CPU, 2)
+    method = ADAPTATIONS["shot++"](SimpleNamespace(feature_width=256), Settings(epochs=2), CPU, 2)
     method.refresh(1, lambda: OUTPUTS)
     method.labels = torch.tensor([0, -1])
-    method.random = SimpleNamespace(
+    method.draws = lambda _: SimpleNamespace(
         integers=lambda *_, **__: torch.tensor([0, 0]),
         permutation=lambda _: torch.tensor([1, 0]).numpy(),
         beta=lambda *_: 0.75,
@@ -191,6 +191,6 @@ def test_a_method_refuses_what_it_cannot_use(tmp_path, backbone, source_images, 
         source_images, tmp_path / "s", backbone=backbone, image_size=32, epochs=1, adm=False
     )
     assert weights(tmp_path / "s")["adm.norm1.num_batches_tracked"] == 0
-    with pytest.raises(InputError, match="--no-adm"):
-        audoformer.adapt(tmp_path / "s", target_images, tmp_path / "a")
     assert not (tmp_path / "a").exists()
+    audoformer.adapt(tmp_path / "s", target_images, tmp_path / "a", **QUICK)
+    assert logged(tmp_path / "a", "distil")

@@ -9,13 +9,13 @@ from tests.support import tiny_model
 
 def test_the_latest_of_the_best_epochs_is_kept(backbone):
     model, labels = tiny_model(backbone), torch.arange(30) % 3
-    method = SourceTraining(model, Settings(), torch.device("cpu"), labels)
+    method = SourceTraining(model, Settings(source_refit=False), torch.device("cpu"), labels)
 
     def after_epoch(number, right):
         model.classifier.bias.data.fill_(number)
         model.neck[1].running_mean.fill_(number)
         logits = F.one_hot((labels[method.watched] + (torch.arange(3) >= right)) % 3, 3).float()
-        return lambda: Outputs(None, logits, None, logits)
+        return lambda: Outputs(None, logits, None, logits, None)
 
     for number, right in ((1, 1), (2, 3), (3, 3)):
         method.refresh(number, after_epoch(number, right))

@@ -3,13 +3,14 @@ import copy
 import pytest
 import torch
 
-from audoformer.model.adm import AuxiliaryDomainModule, Shard
+from audoformer.model.adm import AuxiliaryDomainModule, Shard, ShardedBatchNorm
 from tests.support import tiny_model, write_backbone
 
 FAMILIES = {
     "vit": ("vit_tiny_patch16_224", {}),
     "distilled deit": ("deit_tiny_distilled_patch16_224", {}),
     "dinov2 with registers": ("vit_small_patch14_reg4_dinov2", {"init_values": 0.5}),
+    "normed keys": ("vit_tiny_patch16_224", {"qk_norm": True, "qkv_bias": False}),
     "pooled patches": ("vit_tiny_patch16_224", {"global_pool": "avg"}),
 }
 
@@ -48,6 +49,16 @@ def test_the_backbone_equals_timm_with_hooks(family, decay, switch):
     torch.testing.assert_close(with_gradients(backbone(images), backbone), expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("switch", [None, "reference", "grad_checkpoint"])
+def test_the_pooled_token_alone_is_timms(family, switch):
+    backbone, images = tiny_model(family).backbone, torch.randn(3, 3, 32, 32)
+    if switch:
+        setattr(backbone, switch, True)
+    expected = with_gradients(by_hooks(backbone.vit, images, 0.5)[:1], backbone)
+    actual = with_gradients((backbone.pooled(images),), backbone)
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+
+
 @pytest.mark.parametrize("blocks", [0, 1, 4, 5])
 def test_going_through_the_frozen_state_changes_nothing(family, blocks):
     backbone, images = tiny_model(family).backbone, torch.randn(3, 3, 32, 32)
@@ -56,6 +67,7 @@ def test_going_through_the_frozen_state_changes_nothing(family, blocks):
     assert state.shape[1:] == backbone.state_shape
     assert not state.requires_grad
     torch.testing.assert_close(backbone(state, from_state=True), backbone(images))
+    torch.testing.assert_close(backbone.pooled(state, from_state=True), backbone(images)[0])
 
 
 def test_the_last_mlp_sees_only_the_tokens_that_the_head_reads(backbone):
@@ -92,3 +104,12 @@ def test_padding_leaves_no_trace_in_the_adm():
     actual = with_gradients([output[:5] for output in outputs], padded)
     torch.testing.assert_close(actual, with_gradients(list(plain(attention)), plain), rtol=1e-3, atol=1e-4)
     torch.testing.assert_close(padded.state_dict(), plain.state_dict())
+
+
+def test_the_adms_batch_norm_is_torchs_and_forgets_its_start_at_once():
+    torch.manual_seed(0)
+    ours, theirs = ShardedBatchNorm(3), torch.nn.BatchNorm2d(3, momentum=None)
+    for batch in 0.01 * torch.randn(12, 5, 3, 2, 2):
+        theirs.momentum = 0.1 if theirs.num_batches_tracked >= 10 else None
+        torch.testing.assert_close(ours(batch), theirs(batch))
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import audoformer
-from audoformer.data.loaders import Preprocessing, open_loader
+from audoformer.data.loaders import open_loader
+from audoformer.data.preprocessing import Preprocessing
 from audoformer.model.storage import load_model
 from audoformer.reporting import Reporter
 from audoformer.settings import Settings
@@ -40,6 +41,7 @@ def adapt(tmp_path, source_model, confusing_images, monkeypatch):
         {},
         {"train_blocks": 1},
         {"grad_checkpoint": True},
+        {"preset": "paper"},
         {"knn": "faiss"},
         {"knn": "torch"},
         {"compile": True, "train_blocks": 2},
@@ -50,7 +52,8 @@ def test_exact_paths_follow_the_reference_step_by_step(adapt, settings):
     if settings.get("knn") == "faiss":
         pytest.importorskip("faiss")
     torch._dynamo.utils.counters.clear()
-    reference, plain = adapt("reference", reference=True, train_blocks=settings.get("train_blocks"))
+    shared = {name: settings.get(name) for name in ("train_blocks", "preset")}
+    reference, plain = adapt("reference", reference=True, **shared)
     fast, backends = adapt("fast", **EXACT, **settings)
     assert plain == {
         "mmd": "reference",
@@ -69,8 +72,8 @@ def test_exact_paths_follow_the_reference_step_by_step(adapt, settings):
 @pytest.mark.parametrize("images_held", [0, 20])
 def test_the_cache_budget_changes_only_the_speed(adapt, images_held):
     two_views = 2 * 2 * 17 * 32 * 4
-    whole, _ = adapt("whole", train_blocks=1)
-    part, backends = adapt("part", train_blocks=1, cache_gib=images_held * two_views / 2**30)
+    whole, _ = adapt("whole", train_blocks=1, cached_views=2)
+    part, backends = adapt("part", train_blocks=1, cached_views=2, cache_gib=images_held * two_views / 2**30)
     assert backends["loader"] == "torch"
     assert_same_training(part, whole, TERMS)
 
@@ -78,7 +81,7 @@ def test_the_cache_budget_changes_only_the_speed(adapt, images_held):
 def test_kept_views_are_reused_only_for_the_same_inputs(adapt, tmp_path, monkeypatch):
     compute, computed = StateFeed._compute, []
     monkeypatch.setattr(StateFeed, "_compute", lambda *arguments: computed.append(1) or compute(*arguments))
-    settings = {"train_blocks": 1, "cache_dir": tmp_path / "views"}
+    settings = {"train_blocks": 1, "cached_views": 2, "cache_dir": tmp_path / "views"}
     first, _ = adapt("first", **settings)
     again, _ = adapt("again", **settings)
     assert len(computed) == 2

@@ -13,7 +13,7 @@ from audoformer.model.storage import load_model
 from audoformer.reporting import Reporter
 from audoformer.settings import Settings
 from audoformer.training.distributed import World
-from audoformer.training.prepare import prepare_training
+from audoformer.training.prepare import open_feed, prepare_training
 from tests.support import QUICK, assert_same_training, logged
 
 
@@ -26,7 +26,8 @@ def started_loop(request, source_model, confusing_images):
             method = SourceTraining(model, settings, device, torch.arange(len(paths)) % 3)
         else:
             method = ADAPTATIONS[request.param](model, settings, device, len(paths))
-        loop, _ = prepare_training(method, paths, World(device), Reporter(quiet=True), lambda _: None)
+        place = (World(device), Reporter(quiet=True))
+        loop, _ = prepare_training(method, open_feed(method, paths, *place), *place, lambda _: None)
         loop.start()
         return loop
 
@@ -57,7 +58,7 @@ def test_steps_on_a_gpu_never_synchronise(started_loop, settings):
     loop = started_loop(torch.device("cuda", 0), **settings)
     list(loop.epoch(0))
     steps = loop.epoch(1)
-    next(steps)  # the refresh may wait
+    next(steps)
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(loop.steps_per_epoch - 2):

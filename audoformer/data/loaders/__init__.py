@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
-from audoformer.data.decoding import read_square, square_side
-from audoformer.data.loaders.base import Loader, Preprocessing
+from audoformer.data.loaders.base import Loader
 from audoformer.data.loaders.memory import MemoryLoader
 from audoformer.data.loaders.pillow import TorchLoader
+from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError
 from audoformer.reporting import Reporter
 
-__all__ = ["Loader", "Preprocessing", "dali_installed", "dali_problem", "open_loader", "require_loader"]
+__all__ = ["Loader", "dali_installed", "dali_problem", "open_loader", "require_loader"]
 
 _TRIAL_IMAGES = 8
 _TRIAL_MEAN_ERROR = 2.0  # grey levels; a wrong rotation or channel order is far above it
@@ -37,9 +37,9 @@ def open_loader(
     reporter: Reporter,
 ) -> Loader:
     """`auto` holds the images on the device if they fit `budget` bytes, and otherwise streams them."""
-    if name == "auto" and len(paths) * square_side(preprocessing.image_size) ** 2 * 3 <= budget:
+    if name == "auto" and len(paths) * preprocessing.side**2 * 3 <= budget:
         name = "memory"
-    if name == "auto" and device.type == "cuda" and dali_installed():
+    if name == "auto" and device.type == "cuda" and preprocessing.is_plain_squash and dali_installed():
         if problem := dali_problem(paths[:_TRIAL_IMAGES], preprocessing, device):
             reporter.warn(f"Not using DALI, because {problem}.")
         else:
@@ -59,7 +59,7 @@ def dali_problem(paths: Sequence[Path], preprocessing: Preprocessing, device: to
         actual = squares.cpu().float()
     except Exception as error:
         return f"it failed on a small case ({type(error).__name__}: {error})"
-    expected = torch.stack([torch.from_numpy(read_square(path, loader.side)) for path in paths])
+    expected = torch.stack([torch.from_numpy(preprocessing.read_square(path)) for path in paths])
     if (actual - expected).abs().flatten(1).mean(1).max() > _TRIAL_MEAN_ERROR:
         return "its pixels differ from Pillow's"
     return None

@@ -2,24 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from audoformer.data.decoding import square_side
+from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.sampling import Crops
 from audoformer.data.transfer import to_device
 from audoformer_kernels.augment import crop_flip_normalise
-
-
-@dataclass(frozen=True)
-class Preprocessing:
-    image_size: int
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
 
 
 class Loader(ABC):
@@ -31,7 +23,7 @@ class Loader(ABC):
         self.paths = paths
         self.preprocessing = preprocessing
         self.device = device
-        self.side = square_side(preprocessing.image_size)
+        self.side = preprocessing.side
         self.held_bytes = 0
         self.crop_backend = "auto"
 

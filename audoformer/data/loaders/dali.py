@@ -27,13 +27,19 @@ class DaliLoader(Loader):
         if not batches:
             return
         files = (
-            list(map_files(_encoded, [self.paths[at] for at in indices.tolist()])) for indices in batches
+            list(map_files(self._encoded, [self.paths[at] for at in indices.tolist()])) for indices in batches
         )
         pipeline = self._build(lambda: next(files), max(map(len, batches)))
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
         for indices in batches:
             (decoded,) = pipeline.run(stream)
             yield torch.from_dlpack(decoded.as_tensor()), torch.arange(len(indices), device=self.device)
+
+    def _encoded(self, path: Path) -> np.ndarray:
+        if self.preprocessing.is_plain_squash:
+            return _decodable(path)
+        # DALI's other resizes are not Pillow's, so it is given the finished square.
+        return _bitmap(Image.fromarray(self.preprocessing.read_square(path)))
 
     def _build(self, next_files: Callable[[], list[np.ndarray]], batch_size: int) -> Pipeline:
         on_gpu = self.device.type == "cuda"
@@ -57,7 +63,7 @@ class DaliLoader(Loader):
         return pipeline
 
 
-def _encoded(path: Path) -> np.ndarray:
+def _decodable(path: Path) -> np.ndarray:
     """Bytes that DALI decodes to Pillow's picture.
 
     DALI cannot read GIF and has its own ideas of transparency, CMYK and 16 bits, so all but plain JPEG and
@@ -68,7 +74,11 @@ def _encoded(path: Path) -> np.ndarray:
         plain_png = image.format == "PNG" and content[_PNG_BIT_DEPTH] == 8 and b"eXIf" not in content
         opaque = image.mode in ("RGB", "L") and not image.has_transparency_data
         if not (opaque and (plain_png or image.format in ("JPEG", "MPO"))):
-            buffer = io.BytesIO()
-            as_shown(image).save(buffer, "BMP")
-            content = buffer.getvalue()
+            return _bitmap(as_shown(image))
     return np.frombuffer(content, dtype=np.uint8)
+
+
+def _bitmap(image: Image.Image) -> np.ndarray:
+    buffer = io.BytesIO()
+    image.save(buffer, "BMP")
+    return np.frombuffer(buffer.getvalue(), dtype=np.uint8)

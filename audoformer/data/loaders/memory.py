@@ -1,15 +1,14 @@
 """Decode once and keep the images on the device."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from audoformer.data.checking import map_files
-from audoformer.data.decoding import read_square
-from audoformer.data.loaders.base import Loader, Preprocessing
+from audoformer.data.loaders.base import Loader
+from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.transfer import to_device
 from audoformer.reporting import Reporter
 
@@ -23,7 +22,7 @@ class MemoryLoader(Loader):
         super().__init__(paths, preprocessing, device)
         self._images = torch.empty((len(paths), self.side, self.side, 3), dtype=torch.uint8, device=device)
         self.held_bytes = self._images.nbytes
-        decoded = map_files(partial(read_square, side=self.side), paths)
+        decoded = map_files(preprocessing.read_square, paths)
         for row, square in enumerate(reporter.track(decoded, "Decoding images", len(paths))):
             self._images[row] = torch.from_numpy(square)
 

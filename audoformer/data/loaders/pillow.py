@@ -1,6 +1,7 @@
 """Decode with Pillow in a torch DataLoader."""
 
 import os
+import signal
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,19 +10,25 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from audoformer.data.decoding import read_square
-from audoformer.data.loaders.base import Loader, Preprocessing
+from audoformer.data.loaders.base import Loader
+from audoformer.data.preprocessing import Preprocessing
+from audoformer.processes import processes_here
 
 _MAX_WORKERS = 12
 
 
 class _Squares(Dataset[Tensor]):
-    def __init__(self, paths: Sequence[Path], side: int) -> None:
+    def __init__(self, paths: Sequence[Path], preprocessing: Preprocessing) -> None:
         self.paths = paths
-        self.side = side
+        self.preprocessing = preprocessing
 
     def __getitem__(self, indices: list[int]) -> Tensor:
-        return torch.from_numpy(np.stack([read_square(self.paths[at], self.side) for at in indices]))
+        return torch.from_numpy(np.stack([self.preprocessing.read_square(self.paths[at]) for at in indices]))
+
+
+def _ignore_ctrl_c(_: int) -> None:
+    """The terminal signals the workers too, and the trainer needs them to finish its step."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 class TorchLoader(Loader):
@@ -32,14 +39,15 @@ class TorchLoader(Loader):
         on_gpu = device.type == "cuda"
         # On a CPU the model has every core already, and workers would only take turns with it.
         cores = len(os.sched_getaffinity(0)) if on_gpu else 0
-        workers = min(_MAX_WORKERS, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+        workers = min(_MAX_WORKERS, cores // processes_here())
         self._requested: list[list[int]] = []
         self._loader = DataLoader(
-            _Squares(paths, self.side),
+            _Squares(paths, preprocessing),
             sampler=self._requested,
             batch_size=None,
             num_workers=workers,
             persistent_workers=workers > 0,
+            worker_init_fn=_ignore_ctrl_c,
             pin_memory=on_gpu,
             generator=torch.Generator(),  # or each pass would draw from the caller's random state
         )

@@ -1,0 +1,75 @@
+"""Pseudo-labels from the neighbour graph, with the class shares known or unknown."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from audoformer.methods.graph import Graph
+
+_SHARPENING = 2.0
+_CAUTIOUS_SPREAD = 0.7
+_SPREAD = 0.85
+_ROUNDS = 4
+_TRUST = 0.15
+_CENTROID_WEIGHT = 40.0
+_BALANCING = 0.5  # 1 would force the shares, and 0 ignore them
+_BALANCING_STEPS = 10
+_LEAST_EVENNESS = 0.88
+_COHERENCE_SLACK = 0.005
+_TINY = 1e-12
+
+
+def cautious_chances(graph: Graph, logits: Tensor) -> Tensor:
+    """The model's own chances, smoothed over the graph. It assumes nothing of the shares."""
+    return graph.spread((_SHARPENING * logits).softmax(dim=1), _CAUTIOUS_SPREAD)
+
+
+def clustered_chances(graph: Graph, logits: Tensor, shares: Tensor) -> Tensor:
+    """Soft clustering around class centroids, led by the model's chances and pulled towards `shares`.
+
+    It corrects far more than `cautious_chances`, but gives a class that is absent a part of another's images.
+    """
+    # A model whose predictions already follow the graph is seldom wrong, and is seldom overruled.
+    evidence = _TRUST / (1.01 - graph.coherence(logits.argmax(dim=1))) * logits + shares.log()
+    chances = graph.spread((_SHARPENING * logits + shares.log()).softmax(dim=1), _SPREAD)
+    for _ in range(_ROUNDS):
+        scores = evidence + _CENTROID_WEIGHT * _centroid_cosines(graph.whitened, chances)
+        chances = graph.spread(_towards(shares, scores), _SPREAD)
+    return chances
+
+
+def fits_equal_shares(graph: Graph, logits: Tensor) -> bool:
+    """Whether lopsided predictions are the model's bias, and not the target's own skew.
+
+    They are if a gentle pull evens them out, and cuts no more of the graph's edges than leaving them does.
+    """
+    classes = logits.shape[1]
+    pulled = clustered_chances(graph, logits, logits.new_full((classes,), 1 / classes)).argmax(dim=1)
+    left = cautious_chances(graph, logits).argmax(dim=1)
+    return (
+        effective_classes(pulled) >= _LEAST_EVENNESS * classes
+        and graph.coherence(pulled) >= graph.coherence(left) - _COHERENCE_SLACK
+    )
+
+
+def effective_classes(labels: Tensor) -> float:
+    """The number of equal classes that would have the entropy of these labels."""
+    return math.exp(torch.special.entr(labels.bincount() / len(labels)).sum())
+
+
+def _centroid_cosines(points: Tensor, chances: Tensor) -> Tensor:
+    """Each image is left out of the centroids that it is compared with, or it would only confirm itself."""
+    sums = chances.T @ points
+    products = points @ sums.T
+    squares = sums.square().sum(dim=1) - 2 * chances * products + chances.square()
+    return (products - chances) * (squares.clamp(min=0) + 1e-4).rsqrt()
+
+
+def _towards(shares: Tensor, scores: Tensor) -> Tensor:
+    """The softmax, under a bias for each class that moves its mean part of the way to its share."""
+    bias = torch.zeros_like(shares)
+    for _ in range(_BALANCING_STEPS):
+        mean = (scores + bias).softmax(dim=1).mean(dim=0)
+        bias = _BALANCING * (bias + ((shares + _TINY) / (mean + _TINY)).log())
+    return (scores + bias).softmax(dim=1)

@@ -1,0 +1,95 @@
+"""A checkpoint is one safetensors file: tensors, and facts as JSON in its header. Nothing in it can run."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from audoformer.errors import InputError
+from audoformer.model.network import Outputs
+from audoformer.model.storage import FORMAT_VERSION, require_known_format
+
+_SHARE_OF_TIME = 0.05
+_CHEAP_SECONDS = 0.25
+
+
+class Occasion(Enum):
+    """Its value is the seconds that must have passed since the last checkpoint."""
+
+    NOW = -1
+    EPOCH = 0
+    STEP = 60
+
+
+class Pace:
+    """Passes over the checkpoints that would take more than a twentieth of a run's time."""
+
+    def __init__(self) -> None:
+        self._saved_at, self._cost = time.perf_counter(), 0.0
+
+    def is_due(self, occasion: Occasion) -> bool:
+        wait = max(occasion.value, (self._cost - _CHEAP_SECONDS) / _SHARE_OF_TIME)
+        return occasion is Occasion.NOW or time.perf_counter() - self._saved_at >= wait
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._saved_at = time.perf_counter()
+        self._cost = self._saved_at - started
+
+
+def checkpoint_bytes(state: Mapping[str, Tensor], facts: Mapping[str, Any]) -> bytes:
+    tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in state.items()}
+    return save(tensors, {"facts": json.dumps({"format_version": FORMAT_VERSION, **facts})})
+
+
+def read_facts(file: Path) -> dict[str, Any]:
+    with _opened(file) as content:
+        facts = dict(json.loads(content.metadata()["facts"]))
+        require_known_format(facts)
+        return facts
+
+
+def read_state(file: Path) -> dict[str, Tensor]:
+    with _opened(file) as content:
+        return {name: content.get_tensor(name).clone() for name in content.offset_keys()}
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    try:
+        with safe_open(file, "pt") as content:
+            yield content
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        cause = error if isinstance(error, InputError) else f"it is damaged, or not a checkpoint ({error})."
+        raise InputError(f"Cannot resume from {file}: {cause} --overwrite alone starts again.") from error
+
+
+def flattened(value: Any, path: str = "") -> dict[str, Tensor]:
+    """Tensors in dicts and `Outputs`, under names such as `method/banks/logits`. None is left out."""
+    if isinstance(value, Tensor):
+        return {path: value}
+    parts = value._asdict() if isinstance(value, Outputs) else value or {}
+    named = (flattened(part, f"{path}/{key}" if path else key) for key, part in parts.items())
+    return {name: tensor for tensors in named for name, tensor in tensors.items()}
+
+
+def nested(state: Mapping[str, Tensor], device: torch.device) -> Any:
+    """What `flattened` was given."""
+    groups: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in state.items():
+        key, _, rest = name.partition("/")
+        groups.setdefault(key, {})[rest] = tensor
+    parts = {
+        key: group[""].to(device) if "" in group else nested(group, device) for key, group in groups.items()
+    }
+    return Outputs(**parts) if parts.keys() == set(Outputs._fields) else parts

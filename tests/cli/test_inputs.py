@@ -1,0 +1,148 @@
+"""Files as people have them, through the command line and in every loader."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from audoformer.data import classes, list_files, listing
+from audoformer.data.loaders import dali_installed
+from audoformer.training.runner import Runner
+from tests.support import CLASSES, predictions, weights
+
+LOADERS = [
+    "torch",
+    "memory",
+    pytest.param("dali", marks=pytest.mark.skipif(not dali_installed(), reason="no DALI")),
+]
+ADAPT = "adapt --model {model} --epochs 1 --device cpu --precision fp32"
+
+
+@pytest.fixture
+def clean(tmp_path, target_images):
+    """Each image's path under `Real World/images`, and its class."""
+    root = shutil.copytree(target_images, tmp_path / "Real World/images")
+    return [(str(file.relative_to(tmp_path)), file.parent.name) for file in sorted(root.rglob("*.jpg"))]
+
+
+def layouts(tmp_path, clean):
+    """The same labelled images in each way that they can come."""
+    for litter in (".DS_Store", "mug/._a.jpg", "mug/Thumbs.db", ".ipynb_checkpoints/a.jpg", "raw/notes.txt"):
+        (tmp_path / "Real World/images" / litter).parent.mkdir(exist_ok=True)
+        (tmp_path / "Real World/images" / litter).touch()
+    yield "Real World"
+    (tmp_path / "linked").mkdir()
+    for name in CLASSES:
+        (tmp_path / "linked" / name.replace("_", " ").title()).symlink_to(
+            tmp_path / "Real World/images" / name
+        )
+    yield "linked"
+    lines = [f"{path.replace('/', chr(92))} {CLASSES.index(name)}\r\n\r\n" for path, name in reversed(clean)]
+    (tmp_path / "image_list.txt").write_bytes("".join(lines).encode("utf-8-sig"))
+    yield "image_list.txt"
+    rows = ["sep=;", "File;Class", *(f"{path};{name}" for path, name in clean), ";"]
+    (tmp_path / "excel.csv").write_bytes("\r\n".join(rows).encode("utf-16"))
+    yield "excel.csv"
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_every_layout_gives_the_clean_folders_run(command, tmp_path, clean, loader):
+    def adapted(data):
+        assert command(f"{ADAPT} --loader {loader} --data '{data}' --out {{tmp}}/o --overwrite")[0] == 0
+        summary = json.loads((tmp_path / "o/summary.json").read_text())
+        assert (
+            summary["backends"]["loader"] == loader and len(predictions(tmp_path / "o/predictions.csv")) == 37
+        )
+        return weights(tmp_path / "o"), summary["class_accuracy_after"]
+
+    expected, accuracy = adapted("{target}")
+    for data in layouts(tmp_path, clean):
+        torch.testing.assert_close(adapted(tmp_path / data), (expected, accuracy), rtol=0, atol=0)
+
+    (tmp_path / "paths.txt").write_text("\n".join(path for path, _ in clean))
+    for number, (path, _) in enumerate(clean):
+        (tmp_path / f"dated/2026/0{number % 2}").mkdir(parents=True, exist_ok=True)
+        shutil.copy(tmp_path / path, tmp_path / f"dated/2026/0{number % 2}")
+    for data in ("paths.txt", "dated"):
+        torch.testing.assert_close(adapted(tmp_path / data), (expected, None), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_every_format_gets_the_prediction_of_the_picture_it_shows(command, tmp_path, loader):
+    grey = np.add.outer(np.linspace(0, 60, 48), np.linspace(20, 190, 64)).astype(np.uint8)
+    plain, turned = Image.fromarray(grey).convert("RGB"), Image.Exif()
+    turned[0x0112] = 6
+    (folder := tmp_path / "formats").mkdir()
+    plain.save(folder / "a.png")
+    plain.save(folder / "png.jpg", "PNG")
+    plain.save(folder / "写真.webp", lossless=True)
+    plain.save(folder / "b.BMP")
+    plain.convert("CMYK").save(folder / "cmyk.jpeg", quality=100)
+    plain.rotate(90, expand=True).save(folder / "turned.JPG", quality=100, exif=turned)
+    plain.convert("RGBA").save(folder / "=cmd().png")
+    Image.fromarray(grey).convert("P").save(folder / "palette.png")
+    Image.fromarray(grey.astype(np.uint16) * 257).save(folder / "deep.tiff")
+    assert command(f"predict --model {{model}} --data {folder} --out {{tmp}}/p.csv --loader {loader}")[0] == 0
+    rows = predictions(tmp_path / "p.csv")
+    assert len(rows) == 9 and len({row["label"] for row in rows}) == 1
+    assert np.ptp([float(row["confidence"]) for row in rows]) < 0.01
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_bad_images_are_named_together_or_skipped_and_listed(command, tmp_path, target_images, loader):
+    data = shutil.copytree(target_images, tmp_path / "data")
+    (data / "mug/cut.jpg").write_bytes((data / "mug/mug_0.jpg").read_bytes()[:-150])
+    (data / "bike/empty.png").touch()
+    Image.new("1", (10_001, 10_000)).save(data / "bike/huge.png")
+    shutil.copytree(data / "back_pack", data / "zebra")
+    line, names = (
+        f"{ADAPT} --loader {loader} --data {data} --out {{tmp}}/o",
+        ("cut.jpg", "empty.png", "huge.png", "zebra"),
+    )
+    status, _, err = command(line)
+    assert status == 2 and all(name in err for name in names) and not (tmp_path / "o").exists()
+    assert command(line + " --skip-bad")[0] == 0
+    summary = json.loads((tmp_path / "o/summary.json").read_text())
+    assert (summary["images"], summary["scored_images"]) == (50, 37)
+    assert all(name in " ".join(summary["warnings"]) for name in names)
+
+
+def test_a_skewed_split_shows_both_accuracies(command, tmp_path, source_images):
+    files = [*sorted((source_images / "mug").iterdir())[:18], *sorted((source_images / "bike").iterdir())[:2]]
+    (tmp_path / "l.csv").write_text(
+        "".join(f"{file},{'mug' if at < 18 else 'back_pack'}\n" for at, file in enumerate(files))
+    )
+    out = " ".join(command("evaluate --model {model} --data {tmp}/l.csv")[1].split())
+    assert "accuracy 90.0% mean class accuracy 50.0%" in out
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "line"),
+    [
+        (listing, "MAX_IMAGES", "--data {source}"),
+        (list_files, "MAX_IMAGES", "--data {tmp}/l.txt"),
+        (list_files, "_MAX_BYTES", "--data {tmp}/l.txt"),
+        (classes, "MAX_CLASSES", "--data {source}"),
+    ],
+)
+def test_input_past_a_limit_is_refused_before_any_image_is_read(
+    command, tmp_path, monkeypatch, module, limit, line
+):
+    (tmp_path / "l.txt").write_text("a.jpg 0\n" * 9)
+    monkeypatch.setattr(module, limit, 2)
+    monkeypatch.setattr(Image, "open", None)
+    status, _, err = command("source --out {tmp}/o " + line)
+    assert status == 2 and "limit of 2" in err
+
+
+def test_predict_writes_each_batch_before_it_computes_the_next(command, monkeypatch):
+    events, outputs = [], Runner.outputs
+    monkeypatch.setattr(
+        Runner, "outputs", lambda *given: (events.append("batch") or o for o in outputs(*given))
+    )
+    monkeypatch.setattr("audoformer.training.results.as_text", lambda cell: events.append("row") or cell)
+    assert command("predict --model {model} --data {target}/mug --out {tmp}/p.csv --batch-size 4")[0] == 0
+    assert events == ["batch", *["row"] * 4] * 3

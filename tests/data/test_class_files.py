@@ -1,0 +1,74 @@
+import pytest
+
+from audoformer import InputError
+from audoformer.data.class_files import read_class_names, read_shares
+
+CLASSES = [
+    "backpack, back pack, knapsack",
+    "mug",
+    "crane (2)",
+    "crane (3)",
+    "laptop, laptop computer",
+    "notebook",
+]
+RENAMED = {CLASSES[0]: "bag", CLASSES[4]: "laptop", "notebook": "laptop", "mug": "mug"}
+
+
+def written(tmp_path, name, text, encoding="utf-8"):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    return str(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding"),
+    [
+        ("c.txt", "backpack: bag\nlaptop\nnotebook: laptop\nmug\n", "utf-8"),
+        (
+            "c.txt",
+            "# ours\r\nbackpack, back pack, knapsack = bag\r\n\r\n4\tlaptop\r\n Notebook : Laptop\r\n1",
+            "utf-16",
+        ),
+        (
+            "c.csv",
+            'class,new name\n"backpack, back pack, knapsack",bag\nlaptop,\n5,laptop\nmug\n,\n',
+            "utf-8-sig",
+        ),
+        ("c.csv", "sep=;\rback pack;bag\rlaptop, laptop computer;laptop\rnotebook;laptop\rmug;;", "utf-8"),
+    ],
+)
+def test_classes_are_kept_renamed_and_merged(tmp_path, name, text, encoding):
+    names = read_class_names(written(tmp_path, name, text, encoding), CLASSES)
+    assert list(names.items()) == list(RENAMED.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("s.txt", "mug: 3\nnotebook: 1\nlaptop: 0"),
+        ("s.yaml", "mug: 75%\nnotebook: 25 %\n"),
+        ("s.csv", "Class;Share\r\nmug;0,75\r\nnotebook;0,25\r\n"),
+        ("s.tsv", "mug\t3e3\nnotebook\t1 000\n"),
+    ],
+)
+def test_shares_may_be_counts_or_percentages(tmp_path, name, text):
+    assert read_shares(written(tmp_path, name, text), CLASSES).tolist() == [0, 0.75, 0, 0, 0, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("read", "text", "message"),
+    [
+        (read_class_names, "mug\nnote", "line 2: .*no class 'note'. Did you mean 'notebook'"),
+        (read_class_names, "mug\ncrane", "line 2: .*Write 2 for 'crane .2.', 3 for"),
+        (read_class_names, "mug\nlaptop\nMug: cup", "line 3: .*on line 1"),
+        (read_class_names, "mug: a\nlaptop: a", "two classes"),
+        (read_shares, "mug: 1\nlaptop", "line 2: .*a share"),
+        (read_shares, "mug: -1", "line 1: .*0 or more"),
+        (read_shares, "mug: nan", "line 1"),
+        (read_shares, "mug: 1,200", "line 1: .*thousands or a decimal"),
+        (read_shares, "mug: 50%\nlaptop: 0.5", "mixes"),
+        (read_shares, "mug: 0", "no class a share"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(tmp_path, read, text, message):
+    with pytest.raises(InputError, match=rf"bad\.txt: .*{message}"):
+        read(written(tmp_path, "bad.txt", text), CLASSES)
