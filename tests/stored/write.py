@@ -1,0 +1,71 @@
+"""Writes the stored runs of the current format: `python -m tests.stored.write`. Run it once for a version."""
+
+import contextlib
+import json
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import timm
+import torch
+from safetensors.torch import save_file
+
+import audoformer
+from audoformer.model.storage import FORMAT_VERSION
+from audoformer.training.loop import Loop
+from tests.support import CLASSES, QUICK, TINY, weights, write_backbone, write_images
+
+
+def shrink(run):
+    """The ADM's convolutions are 8 MB. With a few rows repeated, they compress to nothing."""
+    state = weights(run)
+    for name, weight in state.items():
+        if name.startswith("adm.") and weight.ndim > 1:
+            state[name] = weight[torch.arange(len(weight)) % 2].clone()
+    save_file(state, run / "model.safetensors")
+
+
+def write_runs():
+    write_backbone(Path("vit"), depth=2)
+    write_images(Path("labelled"), (8, 8, 8))
+    write_images(Path("photos"), (6, 6, 6), seed=1, haze=0.6)
+    Path("config.yaml").write_text("epochs: 3\ntrain_blocks: 1\nalpha: 0.2\nflip: false\n")
+    Path("classes.txt").write_text("0: back_pack\n1: bike\n2: mug\n4: mug\n")
+    settings = QUICK | {"config": "config.yaml"}
+    audoformer.train_source("labelled", "source", backbone="./vit", image_size=32, **settings)
+    shrink(Path("source"))
+    audoformer.adapt("source", "photos", "adapted", **settings)
+
+    step = Loop.step
+
+    def stop_in_the_second_epoch(loop, batch):
+        if loop.optimiser.steps == loop.steps_per_epoch + 1:
+            raise KeyboardInterrupt
+        return step(loop, batch)
+
+    with mock.patch.object(Loop, "step", stop_in_the_second_epoch), contextlib.suppress(KeyboardInterrupt):
+        audoformer.adapt("source", "photos", "interrupted", **settings)
+
+    torch.manual_seed(0)
+    module = timm.create_model("vit_tiny_patch16_224", num_classes=5, **TINY | {"depth": 2})
+    audoformer.adapt(module, "photos", "from-timm", classes="classes.txt", **settings)
+    shrink(Path("from-timm"))
+    shutil.rmtree("vit")  # a run has to open without its backbone's files
+    shutil.rmtree("labelled")
+
+    expected = {
+        run: [row[1:] for row in audoformer.predict(run, "photos", **QUICK)]
+        for run in ("source", "adapted", "from-timm")
+    }
+    assert {label for label, _ in expected["adapted"]} == set(CLASSES)
+    Path("expected.json").write_text(json.dumps(expected))
+
+
+if __name__ == "__main__":
+    file = Path(__file__).resolve().with_name(f"version_{FORMAT_VERSION}.tar.xz")
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        write_runs()
+        with tarfile.open(file, "x:xz", preset=9) as archive:
+            archive.add(".")
