@@ -313,8 +313,8 @@ def resolve(chosen: Mapping[str, Any], inherited: Mapping[str, Any] | None = Non
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        # YAML forbids tabs where editors and JSON writers put them.
-        text = read_text(path, _MAX_CONFIG_BYTES).expandtabs(2)
+        # YAML forbids tabs and no-break spaces where editors and web pages put them.
+        text = read_text(path, _MAX_CONFIG_BYTES).expandtabs(2).replace(":\N{NO-BREAK SPACE}", ": ")
         return _read_settings(yaml.compose(text, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
         mark = error.context_mark or error.problem_mark
@@ -353,6 +353,8 @@ def _checked(name: str, value: Any) -> Any:
     if (value is None and "unset" in rules) or (name, value) == ("train_blocks", "all"):
         return None
     value = _converted(name, value)
+    if "choices" in rules or name in ("method", "device"):
+        value = value.lower()
     if "choices" in rules and value not in rules["choices"]:
         raise InputError(f"{flag(name)} must be one of {', '.join(rules['choices'])}, not '{value}'.")
     for words, holds in _BOUNDS.items():

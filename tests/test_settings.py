@@ -44,6 +44,14 @@ def test_a_config_file_as_people_write_it(tmp_path, text, encoding):
     assert choose({}, tmp_path / "c.yaml", "adapt") == expected
 
 
+def test_keywords_may_have_capitals_and_follow_a_no_break_space(tmp_path):
+    (tmp_path / "c.yaml").write_bytes(
+        "method:\xa0SHOT\nprecision: FP32\ndevice: CPU\ncache_dir: Views".encode()
+    )
+    expected = {"method": "shot", "precision": "fp32", "device": "cpu", "cache_dir": "Views"}
+    assert choose({}, tmp_path / "c.yaml", "adapt") == expected
+
+
 def test_epochs_means_source_epochs_when_only_a_source_is_trained():
     assert choose({"epochs": 3}, None, "source") == {"source_epochs": 3}
     assert choose({"epochs": 3}, None, "source", "adapt") == {"epochs": 3}

@@ -84,12 +84,10 @@ def _naming(flag: str, file: str) -> Iterator[None]:
 def _rows_by_class(file: str, classes: Sequence[str]) -> Iterator[tuple[int, _Row]]:
     finder = ClassFinder(classes)
     seen: dict[int, int] = {}
-    for position, row in enumerate(_rows(Path(file).expanduser(), set(classes))):
+    for row in _below_heading(list(_rows(Path(file).expanduser(), set(classes))), finder):
         matches = finder.matches(row.name)
         if not matches and re.fullmatch(r"\d{1,9}", row.name) and int(row.name) < len(classes):
             matches = [int(row.name)]
-        if not matches and position == 0 and class_key(row.name) in _HEADINGS:
-            continue
         if not matches:
             close = [name for name in classes if class_key(row.name) in class_key(name)]
             hint = f" Did you mean {some_of([repr(name) for name in close], 3)}?" if close else ""
@@ -100,6 +98,21 @@ def _rows_by_class(file: str, classes: Sequence[str]) -> Iterator[tuple[int, _Ro
         if seen.setdefault(matches[0], row.line) != row.line:
             raise InputError(f"line {row.line}: {row.name!r} is on line {seen[matches[0]]} already.")
         yield matches[0], row
+
+
+def _below_heading(rows: list[_Row], finder: ClassFinder) -> list[_Row]:
+    """A heading may stand under a title, and says which column has the class."""
+    for position, row in enumerate(rows):
+        if row.name.isdecimal() or finder.matches(row.name):
+            break
+        if class_key(row.name) in _HEADINGS:
+            return rows[position + 1 :]
+        if class_key(row.value) in _HEADINGS:
+            return [
+                _Row(line, right, left) if right else _Row(line, left, "")
+                for line, left, right in rows[position + 1 :]
+            ]
+    return rows
 
 
 def _rows(file: Path, classes: set[str]) -> Iterator[_Row]:

@@ -47,6 +47,8 @@ def test_classes_are_kept_renamed_and_merged(tmp_path, name, text, encoding):
         ("s.txt", "mug: 3\nnotebook: 1\nlaptop: 0"),
         ("s.yaml", "mug: 75%\nnotebook: 25 %\n"),
         ("s.csv", "Class;Share\r\nmug;0,75\r\nnotebook;0,25\r\n"),
+        ("s.csv", "Stock in May\n\nclass,count\nmug,3\nnotebook,1\n"),
+        ("s.csv", "count,class\n3,mug\n1,notebook\n"),
         ("s.tsv", "mug\t3e3\nnotebook\t1 000\n"),
     ],
 )
