@@ -1,5 +1,6 @@
 """Write files so that a kill or a full disk leaves the old one whole."""
 
+import io
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -14,10 +15,10 @@ def read_text(file: Path, max_bytes: int) -> str:
     """A user's file, in UTF-8 or, as Excel and PowerShell can save it, UTF-16."""
     try:
         with file.open("rb") as opened:
-            content = b"" if file.stat().st_size > max_bytes else opened.read(max_bytes + 1)
-        if max(file.stat().st_size, len(content)) > max_bytes:
+            content = opened.read(max_bytes + 1)
+        if len(content) > max_bytes:
             raise InputError(f"it is larger than the limit of {max_bytes:,} bytes.")
-        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except OSError as error:
         raise InputError(f"{error.strerror}.") from error
     except UnicodeDecodeError as error:

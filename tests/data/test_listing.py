@@ -94,6 +94,11 @@ def test_the_file_systems_order_does_not_matter(tmp_path, monkeypatch):
             "My photos\nClass;File\nback_pack;back_pack/a 1.jpg\nbike;bike/b.JPG\nmug;mug/é, c.jpeg",
         ),
         ("list.csv", ',path,label\n0,back_pack/a 1.jpg,0\n1,bike/b.JPG,1\n2,"mug/é, c.jpeg",2\n'),
+        ("list.csv", ',file,kind\n7,back_pack/a 1.jpg,back_pack\n8,bike/b.JPG,bike\n9,"mug/é, c.jpeg",mug'),
+        ("list.csv", 'id,file,class_id\n7,back_pack/a 1.jpg,0.0\n8,bike/b.JPG,1.0\n9,"mug/é, c.jpeg",2.0'),
+        ("list.csv", 'My photos,\nback_pack/a 1.jpg,0\nbike/b.JPG,1\n"mug/é, c.jpeg",2'),
+        ("list.txt", 'path label\nback_pack/a 1.jpg "Back Pack"\nbike/b.JPG "bike"\nmug/é, c.jpeg "mug"'),
+        ("list.txt", 'Class\tFile\nback_pack\tback_pack/a 1.jpg\nbike\tbike/b.JPG\nmug\t"mug/é, c.jpeg"'),
         ("list.tsv", "back_pack/a 1.jpg\tback_pack\nbike/b.JPG\tbike\nmug/é, c.jpeg\tmug\n"),
     ],
 )
@@ -120,7 +125,14 @@ def test_numbers_are_indices_in_a_list_and_names_in_a_table(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "text"), [("l.txt", "mug/a.jpg\nb 2.jpg"), ("l.csv", "path\nmug/a.jpg\nb 2.jpg")]
+    ("name", "text"),
+    [
+        ("l.txt", "mug/a.jpg\nb 2.jpg"),
+        ("l.csv", "path\nmug/a.jpg\nb 2.jpg"),
+        ("l.csv", ",path\n0,mug/a.jpg\n1,b 2.jpg"),
+        ("l.csv", "Unnamed: 0,path\n0,mug/a.jpg\n1,b 2.jpg"),
+        ("l.csv", "path,ID\nmug/a.jpg,0\nb 2.jpg,1"),
+    ],
 )
 def test_paths_alone_are_unlabelled(tmp_path, name, text):
     (tmp_path / name).write_text(text)
@@ -131,11 +143,13 @@ def test_paths_alone_are_unlabelled(tmp_path, name, text):
     ("name", "content", "message"),
     [
         ("l.txt", b"a.jpg 0\nnonsense\n", "line 2"),
-        ("l.txt", b"a.jpg 3\n", "Label 3 is out of range"),
+        ("l.txt", b"a.jpg 0\n\nb.jpg 3\n", r"l\.txt, line 3: Label 3 is out of range"),
+        ("l.txt", b"images/a.doc 0\nb.jpg 1\n", "line 1"),
         ("l.txt", "a.jpg 0\né.jpg 1".encode("cp1252"), r"l\.txt: line 2: .*not UTF-8"),
         ("l.txt", b"\n", "holds no images"),
         ("l.csv", b"a.jpg,mug\nb.doc,mug\n", "line 2"),
-        ("l.csv", b"a.jpg,mug,2024\n", "several columns"),
+        ("l.csv", b"a.jpg,mug,2024\n", "line 1: several columns"),
+        ("l.csv", b"path,Width\na.jpg,2\n", "line 2: the numbers under `Width`"),
         ("l.csv", b"id,label\n1,mug\n", "no column of image paths"),
     ],
 )
