@@ -25,15 +25,20 @@ _RENAMES = {
     r"^embeddings\.position_embeddings": "pos_embed",
     r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
     r"^layernorm\.": "norm.",
-    r"^encoder\.layer\.": "blocks.",
+    r"^(encoder\.layer|layers)\.": "blocks.",
     r"\.layernorm_before\.": ".norm1.",
     r"\.layernorm_after\.": ".norm2.",
     r"\.attention\.attention\.": ".attn.",
-    r"\.attention\.output\.dense\.": ".attn.proj.",
+    r"\.attention\.(output\.dense|o_proj)\.": ".attn.proj.",
+    # transformers 5 names its modules otherwise than its files do, and `state_dict()` has the modules' names.
+    r"\.attention\.q_proj\.": ".attn.query.",
+    r"\.attention\.k_proj\.": ".attn.key.",
+    r"\.attention\.v_proj\.": ".attn.value.",
     r"\.(intermediate\.dense|mlp\.weights_in)\.": ".mlp.fc1.",
-    r"\.(output\.dense|mlp\.weights_out)\.": ".mlp.fc2.",
+    r"\.(output\.dense|mlp\.weights_out|mlp\.down_proj)\.": ".mlp.fc2.",
     r"\.layer_scale(\d)\.lambda1": r".ls\1.gamma",
 }
+_JOINED = {"qkv": ("query", "key", "value"), "fc1": ("gate_proj", "up_proj")}
 _RENAMES_BACK = {
     r"^cls_token": "embeddings.cls_token",
     r"^dist_token": "embeddings.distillation_token",
@@ -104,9 +109,10 @@ def normalisation(
 def to_timm_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     renamed = {_renamed(key, _RENAMES): tensor for key, tensor in weights.items()}
     state = {key: tensor for key, tensor in renamed.items() if not _UNUSED.match(key)}
-    for key in [key for key in state if ".attn.query." in key]:
-        parts = [state.pop(key.replace("query", part)) for part in ("query", "key", "value")]
-        state[key.replace("query", "qkv")] = torch.cat(parts)
+    for whole, parts in _JOINED.items():
+        for key in [key for key in state if f".{parts[0]}." in key]:
+            tensors = [state.pop(key.replace(parts[0], part)) for part in parts]
+            state[key.replace(parts[0], whole)] = torch.cat(tensors)
     if "reg_token" in state:
         # Registers have no position, so timm keeps positions for the patches alone.
         state["cls_token"] = state["cls_token"] + state["pos_embed"][:, :1]

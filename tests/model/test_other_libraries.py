@@ -3,6 +3,7 @@
 import argparse
 import copy
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -157,6 +158,19 @@ def test_a_state_dict_needs_only_its_architectures_name(tmp_path, pictures, form
         audoformer.load(model)
     with pytest.raises(InputError, match="do not match"):
         audoformer.load(model, backbone="vit_small_patch16_224")
+
+
+@pytest.mark.parametrize("family", TRANSFORMERS)
+def test_a_transformers_state_dict_takes_its_architecture_from_a_folder(tmp_path, family, pictures):
+    original, images = save_transformers(tmp_path / "original", family), opened(pictures)
+    from transformers import AutoModelForImageClassification
+
+    tuned = shaken(AutoModelForImageClassification.from_pretrained(original))
+    torch.save(tuned.state_dict(), tmp_path / "tuned.pth")
+    ours = by_us(tmp_path / "tuned.pth", images, backbone=original)
+    shutil.copytree(original, tmp_path / "saved")
+    tuned.save_pretrained(tmp_path / "saved")
+    assert_close(ours, by_transformers(tmp_path / "saved", images)[0])
 
 
 def test_a_state_dict_cannot_make_code_run(tmp_path):
