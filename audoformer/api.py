@@ -24,7 +24,7 @@ from audoformer.settings import DEMO, choose, given, resolve
 from audoformer.stages import Stage, predictions
 from audoformer.training.prepare import check_machine, classify_images, explaining_failures
 from audoformer.training.results import Prediction, Summary, require_predictions_file, save_predictions
-from audoformer.training.run_folder import CHECKPOINT, SUMMARY, RunFolder
+from audoformer.training.run_folder import CHECKPOINT, REPORT, SUMMARY, RunFolder
 
 Location = str | Path
 Model = Any
@@ -69,7 +69,7 @@ def adapt(
 ) -> Summary:
     """Adapt a model to images, labelled or not, and write the result to `out`."""
     chosen = choose(settings, config, "adapt")
-    refuse_ignored(resolve(chosen).method, given(settings))
+    refuse_ignored(resolve(chosen), given(settings))
     _require_apart(model, out)
     folder = RunFolder(out, overwrite, resume)
     network, resolved = open_model(model, chosen)
@@ -93,7 +93,7 @@ def run(
 ) -> RunSummary:
     """Train on `source` into `out`/source, then adapt to `target` into `out`/adapted."""
     resolved = resolve(choose(settings, config, "source", "adapt") | {"classes": None})
-    refuse_ignored(resolved.method, given(settings))
+    refuse_ignored(resolved, given(settings))
     if "classes" in given(settings):
         raise InputError("--classes is for `adapt`: train with `source` first.")
     source_folder, adapted_folder = _stage_folders(out, overwrite, resume)
@@ -104,7 +104,10 @@ def run(
         trained = first.run()
         # A stage that was finished already has left its model on the disk, and not in memory.
         second.prepare(first.model if first.trained else load_model(source_folder.path)[0])
-        return RunSummary(trained, second.run())
+        summary = RunSummary(trained, second.run())
+        if second.trained:
+            (adapted_folder.path.parent / REPORT).unlink(missing_ok=True)  # an overwritten run's
+        return summary
 
 
 def demo(
@@ -118,7 +121,7 @@ def demo(
 ) -> RunSummary:
     """A `run` from printed to handwritten digits, which are written to `out`/data."""
     chosen = DEMO | choose(settings, config, "source", "adapt") | {"classes": None}
-    refuse_ignored(resolve(chosen).method, given(settings))
+    refuse_ignored(resolve(chosen), given(settings))
     _stage_folders(out, overwrite, resume)
     printed, handwritten = write_digits(Path(out).expanduser() / "data")
     result = run(

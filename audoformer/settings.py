@@ -147,7 +147,7 @@ class Settings:
         at_most=2048,
         unset="the method's",
     )
-    temperature: float = _setting(0.07, "Method", _ADAPT, "Temperature of the neighbour vote.", above=0)
+    temperature: float = _setting(0.07, "Method", _ADAPT, "Temperature of the centroids' vote.", above=0)
     easy_samples: int = _setting(
         512, "Method", _ADAPT, "Easy features drawn from the bank for each step's MMD.", at_least=1
     )

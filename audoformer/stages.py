@@ -54,7 +54,7 @@ class Stage:
         self.reporter = Reporter(quiet)
         self._inputs = deciding(settings, job)
         if classes is not None and settings.class_shares not in ("auto", "equal"):
-            self._inputs["class shares"] = read_shares(settings.class_shares, classes).tolist()
+            self._inputs["stated_shares"] = read_shares(settings.class_shares, classes).tolist()
         with self.reporter.showing_bars():
             self.images = open_images(data, classes, settings.skip_bad, self.reporter)
         if len(self.images.paths) < 2 or settings.batch_size < 2:
@@ -64,7 +64,7 @@ class Stage:
     def prepare(self, model: AudoFormer) -> None:
         """The last checks. Nothing has been written yet."""
         model.backbone.require_blocks(self.settings.train_blocks)
-        self._inputs |= {"images or their labels" if self.job == "source" else "images": self.images.digest}
+        self._inputs |= {"images_or_labels" if self.job == "source" else "images": self.images.digest}
         self._inputs["model"] = model_digest(model)
         self.model = model
         with self.reporter.relaying_warnings():

@@ -95,7 +95,7 @@ def main(office: Path, out: Path, **settings: object) -> None:
                 workspace.adapted(f"{number}-{method}", model, file, {"method": method} | settings)
             )
             figures = {moment: round(summary[f"accuracy_{moment}"], 2) for moment in ("before", "after")}
-            health = {key: summary["health"][key] for key in ("class_shares", "verdict")}
+            health = {key: summary["health"][key] for key in ("assumed_shares", "verdict")}
             rows.append({"target": name, "images": len(images), "method": method} | figures | health)
             print(*rows[-1].values(), sep=" | ", flush=True)
     with RESULTS.open("w", newline="") as results:

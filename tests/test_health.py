@@ -55,7 +55,7 @@ def skewed(tmp_path_factory):
 
 def test_a_skewed_target_is_not_harmed(tmp_path, source_model, skewed):
     summary = audoformer.adapt(source_model, skewed, tmp_path, **QUICK)
-    assert (summary.health["class_shares"], summary.accuracy_after, summary.warnings) == (
+    assert (summary.health["assumed_shares"], summary.accuracy_after, summary.warnings) == (
         "estimated",
         100,
         [],
@@ -82,7 +82,7 @@ def test_stated_shares_are_followed(tmp_path, source_model, target_images):
     summary = audoformer.adapt(
         source_model, target_images, tmp_path / "o", class_shares=tmp_path / "shares.txt", **QUICK
     )
-    assert summary.health["class_shares"] == "stated" and summary.health["after"]["class_shares"][1] == 0
+    assert summary.health["assumed_shares"] == "stated" and summary.health["after"]["class_shares"][1] == 0
 
 
 def test_tensorboard_gets_the_logged_figures(tmp_path, source_model, target_images):

@@ -46,7 +46,7 @@ def examine(before: Outputs, after: Outputs, assumption: str) -> tuple[dict[str,
     # The unadapted model's graph, which adaptation cannot have bent to agree with itself.
     graph = Graph(before.tokens[:SAMPLE].cpu(), old.shape[1], _NEIGHBOURS, "torch")
     health: dict[str, Any] = {
-        "class_shares": assumption,
+        "assumed_shares": assumption,
         "support": support(old, new.argmax(dim=1)),
         "before": measure(before, before) | {"coherence": graph.coherence(old.argmax(dim=1))},
         "after": measure(before, after) | {"coherence": graph.coherence(new.argmax(dim=1))},
@@ -58,7 +58,7 @@ def examine(before: Outputs, after: Outputs, assumption: str) -> tuple[dict[str,
 def judge(health: dict[str, Any]) -> tuple[str, str | None]:
     before, after = health["before"], health["after"]
     old, new = before["effective_classes"], after["effective_classes"]
-    if new < _COLLAPSE * old and health["class_shares"] != "stated":
+    if new < _COLLAPSE * old and health["assumed_shares"] != "stated":
         return "collapse", f"The predictions collapsed, from about {old:.0f} classes to {new:.0f}."
     if after["coherence"] < before["coherence"] - _COHERENCE_LOSS:
         return (
@@ -66,7 +66,7 @@ def judge(health: dict[str, Any]) -> tuple[str, str | None]:
             "Adaptation probably did harm: similar images now get different classes more often.",
         )
     doubtful = health["support"] < _SUPPORT and after["coherence"] < _CLEAN_CLUSTERS
-    if health["class_shares"] == "equal" and new > _SPREADING * old and doubtful:
+    if health["assumed_shares"] == "equal" and new > _SPREADING * old and doubtful:
         return "likely harm", (
             f"Adaptation may have done harm: it spread the predictions from about {old:.0f} classes to "
             f"{new:.0f}, which is right only if your classes are about equally common. "
@@ -77,10 +77,9 @@ def judge(health: dict[str, Any]) -> tuple[str, str | None]:
 
 def support(old_logits: Tensor, predicted: Tensor) -> float:
     """The share of images whose class, taken as a whole, the unadapted model also gives that name."""
-    chances = torch.zeros(old_logits.shape[1], old_logits.shape[1]).index_add_(
-        0, predicted, old_logits.softmax(dim=1)
-    )
-    return _share(chances.argmax(dim=1)[predicted] == predicted)
+    classes, rows = predicted.unique(return_inverse=True)
+    chances = torch.zeros(len(classes), old_logits.shape[1]).index_add_(0, rows, old_logits.softmax(dim=1))
+    return _share(chances.argmax(dim=1)[rows] == predicted)
 
 
 def class_ami(features: Tensor, logits: Tensor) -> float:

@@ -52,9 +52,7 @@ def print_stage(summary: "Summary", out: Path) -> None:
         table.add_row("predictions changed", "", "", f"{summary.changed_predictions:,}")
     notes = []
     if summary.health:
-        notes.append(
-            f"Class shares: {summary.health['class_shares']}. Without labels: {summary.health['verdict']}."
-        )
+        notes.append("Class shares: {assumed_shares}. Without labels: {verdict}.".format(**summary.health))
     ran = ", ".join(
         f"{name} {value}".lower() for name, value in summary.backends.items() if value is not None
     )

@@ -15,7 +15,7 @@ from audoformer.methods import adaptation, without_ignored
 from audoformer.model.storage import WEIGHTS
 from audoformer.processes import processes_in_all
 from audoformer.reporting import Reporter
-from audoformer.settings import INHERITED, Job, deciding, names_for, resolve
+from audoformer.settings import INHERITED, Job, choose, deciding, names_for, resolve
 from audoformer.training.run_folder import SUMMARY
 
 
@@ -65,9 +65,12 @@ class Workspace:
         model: Path | None = None,
     ) -> Path:
         # What a model hands down is unknown here, and is told apart by the model's digest.
-        resolved = resolve(settings, dict.fromkeys(INHERITED) if model else None)
+        resolved = resolve(choose(settings, None, job), dict.fromkeys(INHERITED) if model else None)
         weights = content_digest(model / WEIGHTS) if model else None
         digest = hashlib.sha256(repr((deciding(resolved, job), str(data.resolve()), weights)).encode())
+        for name in ("classes", "class_shares"):
+            if (file := Path(settings.get(name) or "").expanduser()).is_file():
+                digest.update(content_digest(file))
         return self.path / kind / f"{label}-{digest.hexdigest()[:8]}"
 
     def _is_due(self, folder: Path) -> bool:
@@ -82,4 +85,6 @@ def read_scores(folder: Path) -> dict[str, Any]:
 
 
 def _for_job(chosen: Mapping[str, Any], job: Job) -> dict[str, Any]:
-    return {name: value for name, value in chosen.items() if name in names_for(job)}
+    settings = {name: value for name, value in chosen.items() if name in names_for(job)}
+    # As a keyword, None would mean the model's own number of blocks.
+    return settings | {"train_blocks": "all"} if settings.get("train_blocks", 0) is None else settings

@@ -2,13 +2,21 @@
 
 from torch import Tensor
 
-from audoformer.methods.base import Adaptation, Step
+from audoformer.methods.banks import write_rows
+from audoformer.methods.base import Adaptation, Observe, Step
 from audoformer.methods.losses import information_maximisation
 
 
 class InformationMaximisation(Adaptation):
     name = "im"
     title = "IM"
+    reads = ("live_banks",)
+
+    def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
+        self.fill_banks(epoch, observe)  # for the health figures alone
+        return {}
 
     def losses(self, step: Step) -> dict[str, Tensor]:
-        return {"loss": information_maximisation(step.forward().logits)}
+        outputs = step.forward()
+        write_rows(self.banks, step.indices, outputs)
+        return {"loss": information_maximisation(outputs.logits)}

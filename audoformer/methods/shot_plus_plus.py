@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from audoformer.data.transfer import to_device
+from audoformer.methods.banks import as_bank_rows, write_rows
 from audoformer.methods.base import Observe, Step
 from audoformer.methods.losses import entropy
 from audoformer.methods.shot import Shot
@@ -34,7 +35,8 @@ class ShotPlusPlus(Shot):
         if epoch < self._first_mixing_epoch:
             return super().refresh(epoch, observe)
         if epoch == self._first_mixing_epoch:
-            self.labels = confident_labels(observe().logits)
+            self.banks = as_bank_rows(observe())
+            self.labels = confident_labels(self.banks.logits)
         return {"labelled_share": (self.labels >= 0).float().mean().item()}
 
     def losses(self, step: Step) -> dict[str, Tensor]:
@@ -56,8 +58,9 @@ class ShotPlusPlus(Shot):
     def _mixmatch_losses(self, step: Step) -> dict[str, Tensor]:
         images, labels = step.pixels(), self.labels[step.indices]
         with torch.no_grad():
-            guesses = [step.forward(view).logits for view in (images, self._jittered(images))]
-        targets = mixmatch_targets(labels, guesses)
+            plain, jittered = (step.forward(view) for view in (images, self._jittered(images)))
+        write_rows(self.banks, step.indices, plain)  # for the health figures
+        targets = mixmatch_targets(labels, [plain.logits, jittered.logits])
         partners = self._on_device(self.random.permutation(len(images)))
         share = self.random.beta(_MIXING_BETA, _MIXING_BETA)
         share = min(share, 1 - share)  # so that each row stays mostly itself

@@ -13,7 +13,7 @@ from audoformer.errors import InputError, TrainingError
 from audoformer.files import json_bytes, replacing, require_writable, write_together
 from audoformer.model import timm_format, transformers_format
 from audoformer.model.network import AudoFormer
-from audoformer.model.storage import CONFIG, WEIGHTS
+from audoformer.model.storage import CONFIG, FORMAT_VERSION, WEIGHTS, holds_our_model
 
 _ONNX_BYTES = 2**31  # a protobuf's limit
 
@@ -28,7 +28,7 @@ def export_model(load: Callable[[], AudoFormer], out: Path, overwrite: bool) -> 
     ):
         raise InputError(f"--out must name an .onnx file or a folder, not {out}.")
     require_writable(out.parent if as_onnx else out)
-    if not as_onnx and (out / CONFIG).is_file() and b'"format_version"' in (out / CONFIG).read_bytes():
+    if not as_onnx and holds_our_model(out):
         raise InputError(f"{out} holds a run. Choose another --out.")
     if not overwrite and (out.exists() if as_onnx else (out / CONFIG).exists() or (out / WEIGHTS).exists()):
         raise InputError(f"{out} already holds a model. Use another --out, or --overwrite.")
@@ -89,7 +89,9 @@ def _write_onnx(model: AudoFormer, file: Path) -> None:
         "layout": "NCHW, RGB",
     }
     program.model.metadata_props.update(
-        class_names=json.dumps(model.classes), preprocessing=json.dumps(preprocessing)
+        format_version=str(FORMAT_VERSION),
+        class_names=json.dumps(model.classes),
+        preprocessing=json.dumps(preprocessing),
     )
     content = program.model_proto.SerializeToString()
 

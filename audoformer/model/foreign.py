@@ -15,6 +15,8 @@ from audoformer.model.architecture import Architecture
 from audoformer.model.backbone import Backbone
 from audoformer.model.network import AudoFormer
 
+HEADLESS = "it has no linear classification head. To train one, give it to `source` as --backbone."
+
 
 @dataclass(frozen=True)
 class Classifier:

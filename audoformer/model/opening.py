@@ -14,14 +14,14 @@ from audoformer.model import hugging_face, timm_format, transformers_format
 from audoformer.model.foreign import Classifier
 from audoformer.model.model_files import ModelFiles, loading, names_files, read_state_dict
 from audoformer.model.network import AudoFormer
-from audoformer.model.storage import CONFIG, load_model, resize_model
+from audoformer.model.storage import CONFIG, holds_our_model, load_model, resize_model
 from audoformer.settings import INHERITED, Settings, resolve
 
 
 def open_model(model: Any, chosen: Mapping[str, Any]) -> tuple[AudoFormer, Settings]:
     """The model, at the chosen size and with the chosen classes, and the settings with what it hands down."""
     folder = model_folder(model)
-    if folder is not None and _is_ours(folder):
+    if folder is not None and holds_our_model(folder):
         network, trained_with = load_model(folder)
         settings = resolve(chosen, {name: trained_with[name] for name in INHERITED if name in trained_with})
         if settings.backbone != trained_with.get("backbone", settings.backbone):
@@ -51,11 +51,6 @@ def model_folder(model: Any) -> Path | None:
             return folder
     hint = f" Did you mean {root / 'source'}?" if (root / "source" / CONFIG).is_file() else ""
     raise InputError(f"{model} holds no model: it has no {CONFIG}.{hint}")
-
-
-def _is_ours(folder: Path) -> bool:
-    # By the bytes, so that a config of ours that was cut short is still reported as ours.
-    return b'"format_version"' in (folder / CONFIG).read_bytes()
 
 
 def _classifier(model: Any, backbone: str | None) -> Classifier:

@@ -69,6 +69,11 @@ def model_files(model: AudoFormer, settings: Mapping[str, Any]) -> dict[str, byt
     return {WEIGHTS: weights, CONFIG: json_bytes(config)}
 
 
+def holds_our_model(folder: Path) -> bool:
+    # By the bytes, so that a config of ours that was cut short is still reported as ours.
+    return (folder / CONFIG).is_file() and b'"format_version"' in (folder / CONFIG).read_bytes()
+
+
 def require_known_format(content: Mapping[str, Any]) -> None:
     if content["format_version"] > FORMAT_VERSION:
         raise InputError(
@@ -85,15 +90,11 @@ def load_model(folder: Path) -> tuple[AudoFormer, dict[str, Any]]:
         stored, pixels = config["architecture"], config["preprocessing"]
         architecture = Architecture(stored["timm_name"], stored["arguments"])
         preprocessing = Preprocessing(**pixels | {"mean": tuple(pixels["mean"]), "std": tuple(pixels["std"])})
-        rows = stored.get("merged_rows") or config["class_names"]
+        rows = stored["merged_rows"] or config["class_names"]
         with torch.device("meta"):
-            backbone = Backbone(
-                architecture.build(), stored["attention_decay"], stored.get("pooling", "timm")
-            )
-            model = AudoFormer(
-                backbone, architecture, preprocessing, rows, stored.get("adm", True), config.get("origin")
-            )
-            if stored.get("domain_masks"):
+            backbone = Backbone(architecture.build(), stored["attention_decay"], stored["pooling"])
+            model = AudoFormer(backbone, architecture, preprocessing, rows, stored["adm"], config["origin"])
+            if stored["domain_masks"]:
                 model.masks = DomainMasks()
         # Copied, because the file's tensors are mapped and it may be replaced while they are in use.
         model.load_state_dict({k: v.clone() for k, v in load_file(folder / WEIGHTS).items()}, assign=True)

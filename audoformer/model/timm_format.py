@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError
 from audoformer.model.architecture import Architecture, ratio_for
-from audoformer.model.foreign import Classifier, head_weights
+from audoformer.model.foreign import HEADLESS, Classifier, head_weights
 from audoformer.model.network import AudoFormer
 
 _HEADS = ("head", "head_dist")
@@ -122,9 +122,7 @@ def _classifier(
     vit: Any = architecture.filled(without_head(weights))
     heads = [(weights[f"{h}.weight"], weights[f"{h}.bias"]) for h in _HEADS if f"{h}.weight" in weights]
     if not heads:
-        raise InputError(
-            "it has no linear classification head. To train one, give it to `source` as --backbone."
-        )
+        raise InputError(HEADLESS)
     (size, width), how = vit.patch_embed.img_size, vit.pretrained_cfg | dict(stored)
     if size != width or how.get("crop_mode", "center") not in ("center", "squash"):
         raise InputError("only square inputs that are squashed or cropped from the centre are supported.")

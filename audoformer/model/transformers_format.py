@@ -9,7 +9,7 @@ from torch import Tensor
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError
 from audoformer.model import hugging_face
-from audoformer.model.foreign import Classifier, head_weights
+from audoformer.model.foreign import HEADLESS, Classifier, head_weights
 from audoformer.model.network import AudoFormer
 
 _WITH_TEACHER = ("cls_classifier", "distillation_classifier")
@@ -27,9 +27,7 @@ def from_files(
     architecture = hugging_face.architecture_of(config)
     layers = _WITH_TEACHER if f"{_WITH_TEACHER[0]}.weight" in weights else ("classifier",)
     if f"{layers[0]}.weight" not in weights:
-        raise InputError(
-            "it has no linear classification head. To train one, give it to `source` as --backbone."
-        )
+        raise InputError(HEADLESS)
     heads = [(weights[f"{layer}.weight"], weights[f"{layer}.bias"]) for layer in layers]
     dino = config["model_type"].startswith("dinov2")
     labels = config.get("id2label", {})

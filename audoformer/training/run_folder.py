@@ -24,7 +24,8 @@ PREDICTIONS = "predictions.csv"
 ANALYSIS = "analysis.safetensors"
 REPORT = "report.html"
 CHECKPOINT = "checkpoint.safetensors"
-_RESULTS = (SUMMARY, WEIGHTS, CONFIG, PREDICTIONS, ANALYSIS)
+_RESULTS = (SUMMARY, WEIGHTS, CONFIG, PREDICTIONS, ANALYSIS, REPORT)
+_OWN_LOG = b'{"event": '
 
 
 class RunFolder:
@@ -63,6 +64,8 @@ class RunFolder:
             raise InputError(
                 f"{self.path} already holds a run ({held[0]}). Use another --out, or --overwrite."
             )
+        if self._holds(METRICS) and not _OWN_LOG.startswith(self._metrics.read_bytes()[: len(_OWN_LOG)]):
+            raise InputError(f"{self.path} holds another program's {METRICS}. Use another --out.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -97,7 +100,7 @@ class RunFolder:
             )
             self._require_same(found.inputs if isinstance(found, Summary) else found["inputs"], inputs)
         except InputError:
-            if self.overwrite:
+            if self.overwrite and not self._holds(CHECKPOINT):  # a finished run stays whole until replaced
                 return None
             raise
         return found
@@ -107,13 +110,14 @@ class RunFolder:
         changes = [
             f"{flag(name)} was {earlier[name]} and is now {value}"
             if name in SETTINGS
-            else f"the {name} changed"
+            else f"the {name.replace('_', ' ')} changed"
             for name, value in inputs.items()
             if earlier.get(name, value) != value
         ]
         if changes:
             raise InputError(
-                f"Cannot resume {self.path}: {'; '.join(changes)}. Undo that, or use --overwrite."
+                f"Cannot resume {self.path}: {'; '.join(changes)}. "
+                "Undo that, or start again: with another --out, or with --overwrite and no --resume."
             )
 
     def start(self, facts: Mapping[str, Any] | None, tensorboard: bool) -> None:

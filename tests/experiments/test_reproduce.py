@@ -165,3 +165,17 @@ def test_a_sweep_tells_the_models_image_size_from_the_default_one(tmp_path, sour
             **QUICK,
         )
     assert len(list((tmp_path / "adapted").iterdir())) == 2
+
+
+def test_a_sweep_can_train_more_blocks_than_its_model_did(tmp_path, backbone, source_images, target_images):
+    api.train_source(source_images, tmp_path / "m", backbone=backbone, **SMALL | {"train_blocks": 1})
+    sweep(target_images, tmp_path, {"train_blocks": [1, "all"]}, model=tmp_path / "m", epochs=1, **QUICK)
+    assert [row["train_blocks"] for row in predictions(tmp_path / "sweep.csv")] == ["1", "all"]
+    assert {run["inputs"]["train_blocks"] for run in summaries(tmp_path / "adapted", "*")} == {1, None}
+
+
+def test_a_sweep_runs_again_when_its_file_of_shares_changes(tmp_path, source_model, target_images):
+    for text in ("mug: 1\nbike: 1", "mug: 9\nbike: 1"):
+        (file := tmp_path / "shares.txt").write_text(text)
+        sweep(target_images, tmp_path, {"epochs": [1]}, model=source_model, class_shares=file, **QUICK)
+    assert len(list((tmp_path / "adapted").iterdir())) == 2

@@ -178,11 +178,14 @@ def test_each_method_repairs_a_shifted_domain(tmp_path, backbone, source_images,
     assert audoformer.evaluate(tmp_path, target_images, **QUICK).accuracy == result.adapted.accuracy_after
     old, new = weights(tmp_path / "source"), weights(tmp_path / "adapted")
     assert torch.equal(old["classifier.direction"], new["classifier.direction"]) == (name != "gsfda")
+    assert all("nuclear_norm" in line for line in logged(tmp_path / "adapted", "refresh"))
     if name == "shot++":
         assert ["rotation" in line for line in logged(tmp_path / "adapted")] == [True] * 4 + [False] * 3
 
 
 def test_a_method_refuses_what_it_cannot_use(tmp_path, backbone, source_images, source_model, target_images):
+    with pytest.raises(InputError, match="--temperature has no effect without --pseudo-labels centroids"):
+        audoformer.adapt(source_model, target_images, tmp_path, temperature=1)
     with pytest.raises(InputError, match=r"--beta has no effect on --method shot"):
         audoformer.adapt(source_model, target_images, tmp_path / "a", method="shot", beta=1)
     with pytest.raises(InputError, match="source --method gsfda"):

@@ -113,7 +113,7 @@ def test_every_method_resumes_within_an_epoch(
 def test_distillation_and_a_skewed_target_resume(tmp_path, target_images, before_step):
     module = timm.create_model("vit_tiny_patch16_224", num_classes=30, **TINY)
     summary = audoformer.adapt(module, target_images, tmp_path / "unbroken", **QUICK)
-    assert summary.health["class_shares"] == "estimated"
+    assert summary.health["assumed_shares"] == "estimated"
     for steps in (3, 3):
         before_step(steps, ctrl_c)
         with pytest.raises(KeyboardInterrupt):
@@ -143,6 +143,7 @@ def test_changed_inputs_are_refused_by_name(tmp_path, command, before_step, targ
     for change, message in (
         ("--epochs 3 --seed 1", "--epochs was 2 and is now 3; --seed was 0 and is now 1"),
         ("--data {tmp}/fewer", "the images changed"),
+        ("--overwrite --seed 1", "--overwrite and no --resume"),
         (f"--model {unbroken}", "the model changed"),
     ):
         status, _, err = command(f"{ADAPT} --resume {change}")
@@ -203,6 +204,14 @@ def test_a_second_run_on_one_folder_is_refused(tmp_path, command, before_step, u
     assert command(ADAPT)[0] == 0
     assert second[0] == 2 and "Another run is writing" in second[2]
     assert_same_result(tmp_path / "o", unbroken)
+
+
+@pytest.mark.parametrize(("name", "text"), [("metrics.jsonl", '{"loss": 1}'), ("report.html", "<p>Mine")])
+def test_another_programs_files_are_not_replaced(tmp_path, command, name, text):
+    (tmp_path / "o").mkdir()
+    (tmp_path / "o" / name).write_text(text)
+    status, _, err = command(ADAPT)
+    assert status == 2 and name in err and (tmp_path / "o" / name).read_text() == text
 
 
 def test_a_diverging_run_leaves_its_last_good_checkpoint(tmp_path, source_model, target_images):

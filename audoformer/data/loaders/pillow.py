@@ -1,7 +1,6 @@
 """Decode with Pillow in a torch DataLoader."""
 
 import os
-import signal
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -26,9 +25,9 @@ class _Squares(Dataset[Tensor]):
         return torch.from_numpy(np.stack([self.preprocessing.read_square(self.paths[at]) for at in indices]))
 
 
-def _ignore_ctrl_c(_: int) -> None:
-    """The terminal signals the workers too, and the trainer needs them to finish its step."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _leave_process_group(_: int) -> None:
+    """Ctrl-C and `timeout` signal the whole group, and the trainer needs its workers to finish its step."""
+    os.setpgrp()
 
 
 class TorchLoader(Loader):
@@ -47,7 +46,7 @@ class TorchLoader(Loader):
             batch_size=None,
             num_workers=workers,
             persistent_workers=workers > 0,
-            worker_init_fn=_ignore_ctrl_c,
+            worker_init_fn=_leave_process_group,
             pin_memory=on_gpu,
             generator=torch.Generator(),  # or each pass would draw from the caller's random state
         )
