@@ -168,7 +168,7 @@ def test_a_sweep_tells_the_models_image_size_from_the_default_one(tmp_path, sour
 
 
 def test_a_sweep_can_train_more_blocks_than_its_model_did(tmp_path, backbone, source_images, target_images):
-    api.train_source(source_images, tmp_path / "m", backbone=backbone, **SMALL | {"train_blocks": 1})
+    api.train_source(source_images, tmp_path / "m", backbone=backbone, image_size=32, train_blocks=1, **QUICK)
     sweep(target_images, tmp_path, {"train_blocks": [1, "all"]}, model=tmp_path / "m", epochs=1, **QUICK)
     assert [row["train_blocks"] for row in predictions(tmp_path / "sweep.csv")] == ["1", "all"]
     assert {run["inputs"]["train_blocks"] for run in summaries(tmp_path / "adapted", "*")} == {1, None}

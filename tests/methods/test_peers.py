@@ -13,6 +13,7 @@ from audoformer.methods.base import Step
 from audoformer.methods.gsfda import MaskedSourceTraining
 from audoformer.methods.shot_plus_plus import confident_labels, mixmatch_targets, mixmatch_terms
 from audoformer.methods.source import SourceTraining
+from audoformer.model.network import Outputs
 from audoformer.settings import SETTINGS, Settings
 from tests.support import QUICK, at_angles, logged, outputs_of, step_on, tiny_model, weights
 
@@ -152,7 +153,7 @@ def test_mixmatch_mixes_images_and_targets_alike():
 
     def forward(mixed):
         seen.append(mixed)
-        return OUTPUTS._replace(logits=logits_of([0.8, 0.4]))
+        return Outputs(*(part[:2] for part in OUTPUTS))._replace(logits=logits_of([0.8, 0.4]))
 
     method = ADAPTATIONS["shot++"](SimpleNamespace(feature_width=256), Settings(epochs=2), CPU, 2)
     method.refresh(1, lambda: OUTPUTS)
