@@ -93,18 +93,23 @@ def label_indices(entries: Sequence[Entry], classes: Sequence[str], reporter: Re
         if isinstance(label, int) and 0 <= label < len(classes):
             index_of[label] = label
         elif isinstance(label, int) and label != UNLABELLED:
-            path = next(entry.path for entry in entries if entry.label == label)
-            raise InputError(
-                f"Label {label} is out of range, for {path}: the classes are 0 to {len(classes) - 1}."
-            )
+            path, _, listed_at = next(entry for entry in entries if entry.label == label)
+            place = "{}, line {}".format(*listed_at) if listed_at else path
+            raise InputError(f"{place}: Label {label} is out of range: {_numbering(classes)}.")
         elif isinstance(label, str):
             matches = finder.matches(label)
             index_of[label] = matches[0] if len(matches) == 1 else UNLABELLED
             if index_of[label] == UNLABELLED:
                 unknown.append(label)
     indices = [index_of[entry.label] for entry in entries]
+    if any(isinstance(label, int) and label >= 0 and classes[label] != str(label) for label in index_of):
+        reporter.say(f"The labels are numbers: {_numbering(classes)}.")
     if unknown and max(indices) == UNLABELLED:
         reporter.say(f"Taking the images as unlabelled: the model has no class named {some_of(unknown, 3)}.")
     elif unknown:
         reporter.warn(f"Left out of the accuracy, because the model has no such class: {some_of(unknown)}.")
     return indices
+
+
+def _numbering(classes: Sequence[str]) -> str:
+    return f"the classes are 0 to {len(classes) - 1}, in the order {some_of(classes, 3)}"

@@ -9,12 +9,16 @@ MAX_IMAGES = 5_000_000
 # HEIC cannot be decoded. It is listed so that a phone's photographs are named, not silently left out.
 IMAGE_SUFFIX = r"\.(?:jpe?g|jfif|png|webp|bmp|tiff?|gif|avif|p[pgb]m|hei[cf])"
 _IMAGE_NAME = re.compile(IMAGE_SUFFIX + "$", re.IGNORECASE)
+# As `class_key` spells them.
+ROW_NUMBER_HEADINGS = ("id", "index", "idx", "imageid", "no", "#", "unnamed:0")
 
 
 class Entry(NamedTuple):
     path: Path
     label: str | int | None
     """A class name, an index into the model's classes, or nothing."""
+    listed_at: tuple[Path, int] | None = None
+    """The list that named it, and the line."""
 
 
 def is_image_name(name: str) -> bool:

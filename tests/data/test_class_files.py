@@ -33,6 +33,8 @@ def written(tmp_path, name, text, encoding="utf-8"):
             'class,new name\n"backpack, back pack, knapsack",bag\nlaptop,\n5,laptop\nmug\n,\n',
             "utf-8-sig",
         ),
+        ("c.csv", ",old,new\n0,backpack,bag\n1,laptop,\n2,notebook,laptop\n3,mug,", "utf-8"),
+        ("c.yaml", "backpack: 'bag'\nlaptop  # also below\nnotebook: \"laptop\" # merged\nmug", "utf-8"),
         ("c.csv", "sep=;\rback pack;bag\rlaptop, laptop computer;laptop\rnotebook;laptop\rmug;;", "utf-8"),
     ],
 )
@@ -49,6 +51,9 @@ def test_classes_are_kept_renamed_and_merged(tmp_path, name, text, encoding):
         ("s.csv", "Class;Share\r\nmug;0,75\r\nnotebook;0,25\r\n"),
         ("s.csv", "Stock in May\n\nclass,count\nmug,3\nnotebook,1\n"),
         ("s.csv", "count,class\n3,mug\n1,notebook\n"),
+        ("s.csv", ",label,count\n0,mug,3\n1,notebook,1\n"),
+        ("s.csv", ",count\nmug,3\nnotebook,1\n"),
+        ("s.csv", ",count\n1,3\n5,1\n"),
         ("s.tsv", "mug\t3e3\nnotebook\t1 000\n"),
     ],
 )
@@ -68,9 +73,29 @@ def test_shares_may_be_counts_or_percentages(tmp_path, name, text):
         (read_shares, "mug: nan", "line 1"),
         (read_shares, "mug: 1,200", "line 1: .*thousands or a decimal"),
         (read_shares, "mug: 50%\nlaptop: 0.5", "mixes"),
+        (read_shares, "mug: 25%\nlaptop: 25%", "add up to 50%"),
         (read_shares, "mug: 0", "no class a share"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_line(tmp_path, read, text, message):
     with pytest.raises(InputError, match=rf"bad\.txt: .*{message}"):
         read(written(tmp_path, "bad.txt", text), CLASSES)
+
+
+@pytest.mark.parametrize("heading", [",class", ",0", "id,name"])
+def test_row_numbers_beside_classes_rename_nothing(tmp_path, heading):
+    file = written(tmp_path, "c.csv", f"{heading}\n0,mug\n1,notebook\n")
+    assert read_class_names(file, CLASSES) == {"mug": "mug", "notebook": "notebook"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("c.txt", "mug\npen\n"), ("c.txt", "0: mug\n1: pen"), ("c.csv", "index,class\n0,mug\n1,pen\n")],
+)
+def test_a_model_without_names_can_be_given_them(tmp_path, name, text):
+    assert read_class_names(written(tmp_path, name, text), ["0", "1"]) == {"0": "mug", "1": "pen"}
+
+
+def test_an_open_quote_is_refused_with_its_line(tmp_path):
+    with pytest.raises(InputError, match="line 2: a quote"):
+        read_class_names(written(tmp_path, "c.csv", 'mug\nlaptop,"pc\nnotebook,pc\n'), CLASSES)

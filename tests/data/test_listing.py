@@ -99,6 +99,9 @@ def test_the_file_systems_order_does_not_matter(tmp_path, monkeypatch):
         ("list.csv", 'My photos,\nback_pack/a 1.jpg,0\nbike/b.JPG,1\n"mug/é, c.jpeg",2'),
         ("list.txt", 'path label\nback_pack/a 1.jpg "Back Pack"\nbike/b.JPG "bike"\nmug/é, c.jpeg "mug"'),
         ("list.txt", 'Class\tFile\nback_pack\tback_pack/a 1.jpg\nbike\tbike/b.JPG\nmug\t"mug/é, c.jpeg"'),
+        ("list.csv", "back_pack/a 1.jpg;0,0\nbike/b.JPG;1.000e+00\nmug/é, c.jpeg;2"),
+        ("list.csv", 'a 1.jpg,back_pack/a 1.jpg,0\nb.JPG,bike/b.JPG,1\nc.jpeg,"mug/é, c.jpeg",2'),
+        ("list.csv", 'path,label,note\nback_pack/a 1.jpg,0,"two\nlines"\nbike/b.JPG,1\n"mug/é, c.jpeg",2'),
         ("list.tsv", "back_pack/a 1.jpg\tback_pack\nbike/b.JPG\tbike\nmug/é, c.jpeg\tmug\n"),
     ],
 )
@@ -115,6 +118,12 @@ def test_a_lists_numbers_win_over_the_folder(tmp_path):
     assert labelled(tmp_path / "list.txt") == {"a.jpg": 0, "b.jpg": 2, "c.jpg": 1}
     assert classes_of(tmp_path / "list.txt", reporter) == CLASSES
     assert "3 images" in reporter.warnings[0]
+
+
+@pytest.mark.parametrize("gap", ["", "NA", "#N/A", "nan", "?"])
+def test_a_gap_among_numbers_is_no_label(tmp_path, gap):
+    (tmp_path / "list.csv").write_text(f"a.jpg,2\nb.jpg,{gap}\n")
+    assert labelled(tmp_path / "list.csv") == {"a.jpg": 2, "b.jpg": -1}
 
 
 def test_numbers_are_indices_in_a_list_and_names_in_a_table(tmp_path):
@@ -150,6 +159,8 @@ def test_paths_alone_are_unlabelled(tmp_path, name, text):
         ("l.csv", b"a.jpg,mug\nb.doc,mug\n", "line 2"),
         ("l.csv", b"a.jpg,mug,2024\n", "line 1: several columns"),
         ("l.csv", b"path,Width\na.jpg,2\n", "line 2: the numbers under `Width`"),
+        ("l.csv", b'a.jpg,mug\nb.jpg,"mug\nc.jpg,mug\n', "line 2: a quote is opened and not closed"),
+        pytest.param("l.csv", b'a.jpg,"mug\n' + b"c.jpg,mug\n" * 20_000, "line 1: a quote", id="long"),
         ("l.csv", b"id,label\n1,mug\n", "no column of image paths"),
     ],
 )
