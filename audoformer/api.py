@@ -24,7 +24,7 @@ from audoformer.settings import DEMO, choose, given, resolve
 from audoformer.stages import Stage, predictions
 from audoformer.training.prepare import check_machine, classify_images, explaining_failures
 from audoformer.training.results import Prediction, Summary, require_predictions_file, save_predictions
-from audoformer.training.run_folder import CHECKPOINT, REPORT, SUMMARY, RunFolder
+from audoformer.training.run_folder import ANALYSIS, CHECKPOINT, PREDICTIONS, REPORT, SUMMARY, RunFolder
 
 Location = str | Path
 Model = Any
@@ -149,6 +149,8 @@ def predict(
     file = None if out is None else Path(out).expanduser()
     if file is not None:
         require_predictions_file(file)
+        if file.name == PREDICTIONS and file.with_name(ANALYSIS).exists():
+            raise InputError(f"{file} belongs to a run, whose report needs it. Choose another --out.")
         if isinstance(data, Location) and file.resolve() == Path(data).expanduser().resolve():
             raise InputError(f"--out would replace the list of images, {data}: choose another file.")
     with _classifying(model, data, settings, quiet, "ignored") as (_, rows):

@@ -259,6 +259,10 @@ def described(name: str) -> str:
     return str(rules["help"]) + (f" One of: {', '.join(rules['choices'])}." if "choices" in rules else "")
 
 
+def shown(name: str, value: Any) -> str:
+    return str(SETTINGS[name].metadata["unset"] if value is None else value)
+
+
 def value_type(name: str) -> type:
     """The type of a setting when it is set."""
     declared: Any = SETTINGS[name].type

@@ -19,6 +19,7 @@ _NEIGHBOURS = 5
 _COLLAPSE = 0.5
 _SPREADING = 1.2
 _SUPPORT = 0.55
+_LEAST_SUPPORT = 0.3
 _CLEAN_CLUSTERS = 0.8
 _COHERENCE_LOSS = 0.02
 _ADVICE = "Keep the original model, which is unchanged, unless a few labelled images favour this one."
@@ -65,6 +66,8 @@ def judge(health: dict[str, Any]) -> tuple[str, str | None]:
             "likely harm",
             "Adaptation probably did harm: similar images now get different classes more often.",
         )
+    if health["support"] < _LEAST_SUPPORT:
+        return "likely harm", "Adaptation probably did harm: it gave most groups of images another class."
     doubtful = health["support"] < _SUPPORT and after["coherence"] < _CLEAN_CLUSTERS
     if health["assumed_shares"] == "equal" and new > _SPREADING * old and doubtful:
         return "likely harm", (

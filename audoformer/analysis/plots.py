@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from audoformer.files import replacing
+from audoformer.settings import shown
 
 FORMATS = (".png", ".pdf", ".svg")
 FEWEST_TO_EMBED = 4
@@ -28,9 +29,8 @@ def plot_sweep(points: Sequence[Mapping[str, Any]], accuracies: Sequence[float],
     along, *others = points[0]
     lines: dict[str, dict[str, float]] = {}
     for point, accuracy in zip(points, accuracies, strict=True):
-        lines.setdefault(", ".join(f"{name} = {point[name]}" for name in others), {})[str(point[along])] = (
-            accuracy
-        )
+        label = ", ".join(f"{name} = {shown(name, point[name])}" for name in others)
+        lines.setdefault(label, {})[shown(along, point[along])] = accuracy
     figure = Figure(figsize=(6.5, 4), layout="constrained")
     axes = figure.subplots()
     for label, line in lines.items():

@@ -13,7 +13,7 @@ from audoformer.experiments.workspace import Workspace, read_scores
 from audoformer.methods import refuse_ignored, without_ignored
 from audoformer.model.opening import model_folder, open_model
 from audoformer.model.storage import WEIGHTS
-from audoformer.settings import SETTINGS, Job, choose, given, resolve
+from audoformer.settings import Job, choose, given, resolve, shown
 
 MAX_POINTS = 1000
 FIGURE_6 = {"alpha": (0.0, 0.1, 0.3, 0.5, 1.0), "beta": (0.0, 0.05, 0.1, 0.2, 0.5)}
@@ -62,18 +62,11 @@ def sweep(
         figures = [
             [summary[name]] for name in ("accuracy_before", "accuracy_after", "mean_class_accuracy_after")
         ]
-        table.rows.append([*_shown(point).values(), *figures])
+        table.rows.append([*map(shown, point, point.values()), *figures])
         accuracies.append(summary["accuracy_after"])
     table.write(workspace.path / "sweep")
-    plot_sweep([_shown(point) for point in points], accuracies, workspace.path / "sweep.png")
+    plot_sweep(points, accuracies, workspace.path / "sweep.png")
     return table
-
-
-def _shown(point: Mapping[str, Any]) -> dict[str, str]:
-    return {
-        name: str(SETTINGS[name].metadata["unset"] if value is None else value)
-        for name, value in point.items()
-    }
 
 
 def _grid(vary: Mapping[str, Sequence[Any]], jobs: tuple[Job, ...]) -> list[dict[str, Any]]:

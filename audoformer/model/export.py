@@ -76,8 +76,9 @@ def _write_onnx(model: AudoFormer, file: Path) -> None:
             verbose=False,
         )
     assert program is not None
-    for part in (program.model.graph, *program.model.graph.all_nodes()):
-        part.metadata_props.clear()  # the exporter's notes, with the user's paths in their stack traces
+    program.model.graph.metadata_props.clear()
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # the exporter's notes, with the user's paths in their stack traces
     preprocessing = {
         "resize": "shorter side" if how.keep_aspect else "both sides",
         "resize_to": how.side,

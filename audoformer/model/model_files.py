@@ -3,6 +3,7 @@
 import argparse
 import json
 import pickle
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,8 @@ from torch import Tensor
 from audoformer.errors import InputError, first_line
 
 _WRAPPING_KEYS = ("state_dict", "model_state_dict", "model")
+# Every ViT has positions, so what stands before their key is a wrapper's prefix.
+_POSITIONS = re.compile(r"(.*?)(pos_embed|((vit|deit|dinov2\w*)\.)?embeddings\.position_embeddings)")
 
 
 @contextmanager
@@ -55,12 +58,15 @@ def read_state_dict(file: Path) -> dict[str, Tensor]:
         KeyError,
         SafetensorError,
     ) as error:
-        raise InputError(f"{file.name} is damaged or holds more than weights.") from error
+        raise InputError(
+            f"{file.name} is damaged or holds more than weights. Save `model.state_dict()` alone."
+        ) from error
     if isinstance(content, Mapping):
         content = next((content[key] for key in _WRAPPING_KEYS if key in content), content)
     if not (isinstance(content, Mapping) and all(isinstance(value, Tensor) for value in content.values())):
         raise InputError(f"{file.name} is not a state dict.")
-    return {key.removeprefix("module.").removeprefix("_orig_mod."): value for key, value in content.items()}
+    prefix = next((match[1] for key in content if (match := _POSITIONS.fullmatch(key))), "")
+    return {key.removeprefix(prefix): value for key, value in content.items()}
 
 
 class ModelFiles:

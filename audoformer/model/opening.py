@@ -71,9 +71,11 @@ def _classifier(model: Any, backbone: str | None) -> Classifier:
     if not names_files(name):
         if weights is None and not timm.is_model(name):
             raise InputError("there is no such folder, file or timm model.")
+        _require_library(weights, "timm")
         return timm_format.from_registry(name, weights)
     files = ModelFiles(name)
     config = files.config()
+    _require_library(weights, "timm" if "architecture" in config else "transformers")
     if "architecture" in config:
         timm_format.architecture_of(config)  # so that a ResNet is refused before it is downloaded
         return timm_format.from_files(config, weights or files.weights())
@@ -81,3 +83,10 @@ def _classifier(model: Any, backbone: str | None) -> Classifier:
     return transformers_format.from_files(
         config, files.json("preprocessor_config.json") or {}, weights or files.weights()
     )
+
+
+def _require_library(weights: Mapping[str, Any] | None, backbones: str) -> None:
+    marks = {"timm": "pos_embed", "transformers": "embeddings.position_embeddings"}
+    for library, mark in marks.items():
+        if library != backbones and any(key.endswith(mark) for key in weights or ()):
+            raise InputError(f"its weights are from {library}, and --backbone names a {backbones} model.")

@@ -14,7 +14,7 @@ from audoformer.errors import InputError, TrainingError
 from audoformer.files import json_bytes, require_writable, write_together
 from audoformer.model.storage import CONFIG, FORMAT_VERSION, WEIGHTS, require_known_format
 from audoformer.processes import is_writer
-from audoformer.settings import SETTINGS, flag
+from audoformer.settings import SETTINGS, flag, shown
 from audoformer.training import checkpoints
 from audoformer.training.results import Summary
 
@@ -107,13 +107,13 @@ class RunFolder:
 
     def _require_same(self, earlier: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
         # A setting that the earlier release lacked has no earlier value to differ from.
+        changed = [name for name, value in inputs.items() if earlier.get(name, value) != value]
+        # Settings such as the seed shape the model too, so they are named first and alone.
         changes = [
-            f"{flag(name)} was {earlier[name]} and is now {value}"
+            f"{flag(name)} was {shown(name, earlier[name])} and is now {shown(name, inputs[name])}"
+            for name in changed
             if name in SETTINGS
-            else f"the {name.replace('_', ' ')} changed"
-            for name, value in inputs.items()
-            if earlier.get(name, value) != value
-        ]
+        ] or [f"the {name.replace('_', ' ')} changed" for name in changed]
         if changes:
             raise InputError(
                 f"Cannot resume {self.path}: {'; '.join(changes)}. "

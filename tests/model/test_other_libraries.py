@@ -150,7 +150,7 @@ def test_a_state_dict_needs_only_its_architectures_name(tmp_path, pictures, form
     if form == "safetensors":
         save_file(state, model := tmp_path / "w.safetensors")
     elif form != "in memory":
-        wrapped = {"state_dict": {f"module.{key}": value for key, value in state.items()}}
+        wrapped = {"state_dict": {f"module.net.{key}": value for key, value in state.items()}}
         torch.save(wrapped | {"epoch": 3, "args": argparse.Namespace(lr=1)}, model := tmp_path / "w.pth.tar")
     images = opened(pictures)
     assert_close(by_us(model, images, backbone="vit_tiny_patch16_224"), by_timm(module, images))
@@ -166,7 +166,9 @@ def test_a_transformers_state_dict_takes_its_architecture_from_a_folder(tmp_path
     from transformers import AutoModelForImageClassification
 
     tuned = shaken(AutoModelForImageClassification.from_pretrained(original))
-    torch.save(tuned.state_dict(), tmp_path / "tuned.pth")
+    torch.save(tuned.state_dict(prefix="model."), tmp_path / "tuned.pth")
+    with pytest.raises(InputError, match="from transformers, and --backbone names a timm model"):
+        audoformer.load(tmp_path / "tuned.pth", backbone="vit_tiny_patch16_224")
     ours = by_us(tmp_path / "tuned.pth", images, backbone=original)
     shutil.copytree(original, tmp_path / "saved")
     tuned.save_pretrained(tmp_path / "saved")
@@ -216,6 +218,8 @@ def test_classes_narrow_rename_and_merge_through_to_the_export(tmp_path, picture
     )
     audoformer.adapt(original, target_images, tmp_path / "run", classes=file, **QUICK)
     assert {row["label"] for row in predictions(tmp_path / "run/predictions.csv")} == {"cup", "other"}
+    with pytest.raises(InputError, match="belongs to a run"):
+        audoformer.predict(original, pictures, tmp_path / "run/predictions.csv")
     audoformer.export(tmp_path / "run", tmp_path / "back")
     logits, names = by_transformers(tmp_path / "back", images)
     ours = audoformer.predict(tmp_path / "run", pictures, **QUICK)
