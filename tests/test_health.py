@@ -41,6 +41,7 @@ def test_the_scores_at_their_two_ends():
         (TRUTH, TRUTH % 2, "collapse"),
         (TRUTH, with_mistakes(4), "likely harm"),
         (TRUTH, (TRUTH + 1) % 6, "likely harm"),
+        (torch.zeros_like(TRUTH), TRUTH, "no sign of harm"),
     ],
 )
 def test_the_verdict(before, after, verdict):

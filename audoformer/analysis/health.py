@@ -21,7 +21,7 @@ _SPREADING = 1.2
 _SUPPORT = 0.55
 _LEAST_SUPPORT = 0.3
 _CLEAN_CLUSTERS = 0.8
-_COHERENCE_LOSS = 0.02
+_COHERENCE_MARGIN = 0.02
 _ADVICE = "Keep the original model, which is unchanged, unless a few labelled images favour this one."
 
 
@@ -61,12 +61,14 @@ def judge(health: dict[str, Any]) -> tuple[str, str | None]:
     old, new = before["effective_classes"], after["effective_classes"]
     if new < _COLLAPSE * old and health["assumed_shares"] != "stated":
         return "collapse", f"The predictions collapsed, from about {old:.0f} classes to {new:.0f}."
-    if after["coherence"] < before["coherence"] - _COHERENCE_LOSS:
+    gained = after["coherence"] - before["coherence"]
+    if gained < -_COHERENCE_MARGIN:
         return (
             "likely harm",
             "Adaptation probably did harm: similar images now get different classes more often.",
         )
-    if health["support"] < _LEAST_SUPPORT:
+    # A model that had collapsed on these images supports little, and mending it raises the coherence.
+    if health["support"] < _LEAST_SUPPORT and gained < _COHERENCE_MARGIN:
         return "likely harm", "Adaptation probably did harm: it gave most groups of images another class."
     doubtful = health["support"] < _SUPPORT and after["coherence"] < _CLEAN_CLUSTERS
     if health["assumed_shares"] == "equal" and new > _SPREADING * old and doubtful:
