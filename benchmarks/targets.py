@@ -79,6 +79,7 @@ def targets(office: Path, handwritten: Path, out: Path) -> Iterator[tuple[str, s
         "printed",
         drawn(handwritten, [round(n) for n in np.geomspace(100, 4, 10)], 14),
     )
+    yield "webcam, no shift, a long tail", "webcam", drawn(webcam, [count // 2 for count in tail], 15)
 
 
 def main(office: Path, out: Path, **settings: object) -> None:

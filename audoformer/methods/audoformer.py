@@ -9,7 +9,7 @@ from audoformer.data.transfer import to_device
 from audoformer.methods.banks import as_bank_rows, write_rows
 from audoformer.methods.base import Adaptation, Observe, Step
 from audoformer.methods.graph import Graph
-from audoformer.methods.graph_labels import cautious_chances, clustered_chances, fits_equal_shares
+from audoformer.methods.graph_labels import cautious_chances, clustered_chances, fits_equal_shares, is_at_home
 from audoformer.methods.losses import both_cross_entropies, information_maximisation
 from audoformer.methods.pseudo_labels import Labeller, PseudoLabels
 from audoformer.methods.refit import head_outputs, refit_head
@@ -39,9 +39,11 @@ class AudoFormerMethod(Adaptation):
         "knn",
         "live_banks",
     )
-    remembered = ("banks", "labels", "easy", "easy_rows", "shares", "first_logits", "centroids")
+    remembered = ("banks", "labels", "easy", "easy_rows", "shares", "first_logits", "settled", "centroids")
     first_logits: Tensor | None = None
     """The unadapted model's, kept where the shares are estimated: the labels then never stray from them."""
+    settled: Tensor | None = None
+    """The unadapted model's predictions, where it is at home on these images: they are then the labels."""
 
     def __init__(self, model: AudoFormer, settings: Settings, device: torch.device, count: int) -> None:
         super().__init__(model, settings, device, count)
@@ -99,7 +101,7 @@ class AudoFormerMethod(Adaptation):
             graph = Graph(banks.tokens, len(self.shares), k, backend)
         if undecided and not fits_equal_shares(graph, banks.logits):
             self.first_logits = banks.logits.clone()
-        self.labels, self.easy = self._graph_labels(graph, labeller) if by_graph else labeller(banks)
+        self.labels, self.easy = self._graph_labels(graph, labeller, first) if by_graph else labeller(banks)
         self.easy_rows = self.easy.nonzero()[:, 0]
         one_hot = torch.zeros_like(banks.logits).scatter_(1, self.labels[:, None], 1.0)
         if self.first_logits is not None:
@@ -110,11 +112,16 @@ class AudoFormerMethod(Adaptation):
             )
             self.banks = as_bank_rows(Outputs(*head_outputs(self.model, banks.tokens), *banks[2:]))
 
-    def _graph_labels(self, graph: Graph, labeller: Labeller) -> PseudoLabels:
+    def _graph_labels(self, graph: Graph, labeller: Labeller, first: bool) -> PseudoLabels:
         if self.first_logits is None:
             labels = clustered_chances(graph, self.banks.logits, self.shares).argmax(dim=1)
         else:
             labels = cautious_chances(graph, self.first_logits).argmax(dim=1)
+        own = self.banks.logits.argmax(dim=1)
+        if first and self.shares[own].all() and is_at_home(graph, self.banks.logits, labels):
+            self.settled = own
+        if self.settled is not None:
+            labels = self.settled
         return PseudoLabels(labels, labels == labeller.auxiliary_labels(self.banks))
 
     def _alignment(self, step: Step, features: Tensor, hard_labels: Tensor) -> Tensor:

@@ -17,6 +17,9 @@ _BALANCING = 0.5  # 1 would force the shares, and 0 ignore them
 _BALANCING_STEPS = 10
 _LEAST_EVENNESS = 0.88
 _COHERENCE_SLACK = 0.005
+_FEW_DOUBTS = 0.2
+_COHERENT = 0.8
+_SAME_SPREAD = 0.1
 _TINY = 1e-12
 
 
@@ -50,6 +53,21 @@ def fits_equal_shares(graph: Graph, logits: Tensor) -> bool:
     return (
         effective_classes(pulled) >= _LEAST_EVENNESS * classes
         and graph.coherence(pulled) >= graph.coherence(left) - _COHERENCE_SLACK
+    )
+
+
+def is_at_home(graph: Graph, logits: Tensor, proposed: Tensor) -> bool:
+    """Whether the model's own predictions are better labels than the `proposed` ones.
+
+    A shift moves images onto the model's boundaries. Where few lie there, and the proposal finds no bias to
+    correct, the model knows the classes better than the graph does.
+    """
+    top, predicted = logits.topk(2).values, logits.argmax(dim=1)
+    margins = top[:, 0] - top[:, 1]
+    return (
+        float((margins < margins.median() / 2).float().mean()) < _FEW_DOUBTS
+        and graph.coherence(predicted) > _COHERENT
+        and math.isclose(effective_classes(proposed), effective_classes(predicted), rel_tol=_SAME_SPREAD)
     )
 
 

@@ -1,16 +1,21 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from audoformer.methods import graph_labels
+from audoformer.methods.audoformer import AudoFormerMethod
 from audoformer.methods.graph import Graph
 from audoformer.methods.losses import information_maximisation
+from audoformer.model.network import Outputs
+from audoformer.settings import Settings
 from audoformer_kernels.knn import graph as knn_graph
 
 CLASSES = 8
 
 
-def target(counts, bias=0.0):
+def clusters(counts, bias=0.0):
     """Clustered tokens, and noisy logits that favour class 0 by `bias`."""
     random = torch.Generator().manual_seed(0)
     truth = torch.arange(CLASSES).repeat_interleave(torch.tensor(counts))
@@ -19,6 +24,11 @@ def target(counts, bias=0.0):
     )
     logits = 2.0 * F.one_hot(truth, CLASSES) + torch.randn(len(truth), CLASSES, generator=random)
     logits[:, 0] += bias
+    return tokens, logits, truth
+
+
+def target(counts, bias=0.0):
+    tokens, logits, truth = clusters(counts, bias)
     return Graph(tokens, CLASSES, 5, "torch"), logits, truth
 
 
@@ -44,6 +54,29 @@ def test_a_skewed_target_is_noticed_and_still_gains(counts):
     stated = graph_labels.clustered_chances(graph, logits, shares)
     assert accuracy(stated, truth) > 0.97
     assert not stated[:, shares == 0].any()
+
+
+def test_only_a_sure_and_unbiased_model_is_at_home():
+    graph, noisy, truth = target([20] * CLASSES)
+    sure = 6.0 * F.one_hot(truth, CLASSES) + 0.1 * noisy
+    assert graph_labels.is_at_home(graph, sure, truth)
+    hesitant = F.one_hot(truth, CLASSES) * torch.linspace(0.01, 1, len(truth))[:, None]
+    blind_to_two_classes = 6.0 * F.one_hot(truth.clamp(min=2), CLASSES)
+    sure_and_wrong = 6.0 * F.one_hot(torch.arange(len(truth)) % CLASSES)
+    for logits in (hesitant, blind_to_two_classes, sure_and_wrong):
+        assert not graph_labels.is_at_home(graph, logits, truth)
+
+
+def test_a_model_at_home_keeps_a_prediction_that_the_neighbours_dispute():
+    tokens, _, truth = clusters([20] * CLASSES)
+    known = truth.clone()
+    known[0] = 1
+    logits = 3.0 * F.one_hot(known, CLASSES)
+    model = SimpleNamespace(classes=list("abcdefgh"))
+    method = AudoFormerMethod(model, Settings(refit=False), torch.device("cpu"), len(truth))
+    method.refresh(0, lambda: Outputs(tokens, logits, tokens, logits, tokens))
+    assert graph_labels.cautious_chances(Graph(tokens, CLASSES, 5, "torch"), logits)[0].argmax() == 0
+    assert method.labels.tolist() == known.tolist()
 
 
 @pytest.mark.parametrize("tokens", [torch.ones(6, 4), torch.zeros(2, 4), torch.eye(4)], ids=str)
