@@ -98,7 +98,7 @@ class Stage:
         findings = None
         if isinstance(method, Adaptation):
             files |= self._target_files(before, after)
-            findings, warning = health.examine(before, after, method.assumption)
+            findings, warning = health.examine(before, after, method.assumption, method.tests_shares)
             if warning:
                 reporter.warn(warning)
         old, new, labels = (

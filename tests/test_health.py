@@ -44,10 +44,27 @@ def test_the_scores_at_their_two_ends():
         (torch.zeros_like(TRUTH), TRUTH, "no sign of harm"),
     ],
 )
-def test_the_verdict(before, after, verdict):
-    findings, warning = health.examine(predicting(before), predicting(after), "equal")
+def test_the_verdict_where_equal_shares_were_tested(before, after, verdict):
+    findings, warning = health.examine(predicting(before), predicting(after), "equal", tested=True)
     assert findings["verdict"] == verdict
     assert warning is None if verdict == "no sign of harm" else "Keep the original model" in warning
+
+
+@pytest.mark.parametrize(
+    ("assumption", "tested", "verdict"),
+    [
+        ("equal", False, "likely harm"),
+        ("equal", True, "no sign of harm"),
+        ("stated", False, "no sign of harm"),
+    ],
+)
+def test_giving_a_group_to_an_absent_class_is_harm_though_the_result_is_coherent(assumption, tested, verdict):
+    # Six tight groups, of which the first two are one class, under a head of twelve classes.
+    before, after = (
+        outputs_of(TOKENS, 30.0 * F.one_hot(labels, 12)) for labels in (TRUTH.clamp(min=1), TRUTH)
+    )
+    findings, _ = health.examine(before, after, assumption, tested)
+    assert findings["after"]["coherence"] == pytest.approx(1) and findings["verdict"] == verdict
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from audoformer.methods.graph import Graph
-from audoformer.methods.graph_labels import effective_classes
+from audoformer.methods.graph_labels import effective_classes, fits_equal_shares
 from audoformer.methods.pseudo_labels import assign_to_centroids
 from audoformer.model.network import Outputs
 
@@ -18,6 +18,7 @@ SAMPLE = 3000
 _NEIGHBOURS = 5
 _COLLAPSE = 0.5
 _SPREADING = 1.2
+_SPREADING_A_SKEW = 1.1
 _SUPPORT = 0.55
 _LEAST_SUPPORT = 0.3
 _CLEAN_CLUSTERS = 0.8
@@ -41,8 +42,13 @@ def measure(before: Outputs, now: Outputs) -> dict[str, Any]:
     }
 
 
-def examine(before: Outputs, after: Outputs, assumption: str) -> tuple[dict[str, Any], str | None]:
-    """The summary's `health`, and a warning if there is cause for one."""
+def examine(
+    before: Outputs, after: Outputs, assumption: str, tested: bool = False
+) -> tuple[dict[str, Any], str | None]:
+    """The summary's `health`, and a warning if there is cause for one.
+
+    `tested` says that the method has checked its assumption, on every image and not on a sample.
+    """
     old, new = (outputs.logits[:SAMPLE].cpu() for outputs in (before, after))
     # The unadapted model's graph, which adaptation cannot have bent to agree with itself.
     graph = Graph(before.tokens[:SAMPLE].cpu(), old.shape[1], _NEIGHBOURS, "torch")
@@ -52,11 +58,12 @@ def examine(before: Outputs, after: Outputs, assumption: str) -> tuple[dict[str,
         "before": measure(before, before) | {"coherence": graph.coherence(old.argmax(dim=1))},
         "after": measure(before, after) | {"coherence": graph.coherence(new.argmax(dim=1))},
     }
-    health["verdict"], reason = judge(health)
+    skewed = assumption == "equal" and not tested and not fits_equal_shares(graph, old)
+    health["verdict"], reason = judge(health, skewed)
     return health, reason and f"{reason} {_ADVICE}"
 
 
-def judge(health: dict[str, Any]) -> tuple[str, str | None]:
+def judge(health: dict[str, Any], skewed: bool) -> tuple[str, str | None]:
     before, after = health["before"], health["after"]
     old, new = before["effective_classes"], after["effective_classes"]
     if new < _COLLAPSE * old and health["assumed_shares"] != "stated":
@@ -70,6 +77,11 @@ def judge(health: dict[str, Any]) -> tuple[str, str | None]:
     # A model that had collapsed on these images supports little, and mending it raises the coherence.
     if health["support"] < _LEAST_SUPPORT and gained < _COHERENCE_MARGIN:
         return "likely harm", "Adaptation probably did harm: it gave most groups of images another class."
+    if skewed and new > _SPREADING_A_SKEW * old:
+        return "likely harm", (
+            "Adaptation may have done harm: it pulled the predictions towards equal class shares, which "
+            "these images do not fit. The default method, with --class-shares auto, estimates them."
+        )
     doubtful = health["support"] < _SUPPORT and after["coherence"] < _CLEAN_CLUSTERS
     if health["assumed_shares"] == "equal" and new > _SPREADING * old and doubtful:
         return "likely harm", (

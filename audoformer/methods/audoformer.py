@@ -54,11 +54,12 @@ class AudoFormerMethod(Adaptation):
         if settings.beta:
             self.backends["mmd"] = "reference" if settings.reference else mmd.resolve_backend(device)
         self.shares = read_shares(settings.class_shares, model.classes).to(device)
+        self.tests_shares = settings.class_shares == "auto"
         self.centroids: dict[str, Tensor] = {}
 
     @property
     def assumption(self) -> str:
-        if self.settings.class_shares == "auto":
+        if self.tests_shares:
             return "equal" if self.first_logits is None else "estimated"
         return "equal" if self.settings.class_shares == "equal" else "stated"
 
@@ -96,7 +97,7 @@ class AudoFormerMethod(Adaptation):
         settings, banks, backend = self.settings, self.banks, self.backends["knn"]
         k = settings.neighbours or _NEIGHBOURS
         labeller = Labeller(settings.centroid_momentum, k, settings.temperature, backend, self.centroids)
-        by_graph, undecided = settings.pseudo_labels == "graph", first and settings.class_shares == "auto"
+        by_graph, undecided = settings.pseudo_labels == "graph", first and self.tests_shares
         if by_graph or undecided:
             graph = Graph(banks.tokens, len(self.shares), k, backend)
         if undecided and not fits_equal_shares(graph, banks.logits):

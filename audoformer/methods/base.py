@@ -91,6 +91,8 @@ class Adaptation(Method):
     source_stage: ClassVar["type[SourceTraining] | None"] = None
     """Its own source stage, if the usual one will not do."""
     remembered: ClassVar[tuple[str, ...]] = ("banks",)
+    tests_shares = False
+    """Whether it checks that the images fit equal shares before it assumes them."""
     banks: Outputs
 
     def __init__(self, model: AudoFormer, settings: Settings, device: torch.device, count: int) -> None:
