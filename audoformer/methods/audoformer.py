@@ -11,7 +11,7 @@ from audoformer.methods.base import Adaptation, Observe, Step
 from audoformer.methods.graph import Graph
 from audoformer.methods.graph_labels import cautious_chances, clustered_chances, fits_equal_shares, is_at_home
 from audoformer.methods.losses import both_cross_entropies, information_maximisation
-from audoformer.methods.pseudo_labels import Labeller, PseudoLabels
+from audoformer.methods.pseudo_labels import Labeller
 from audoformer.methods.refit import head_outputs, refit_head
 from audoformer.model.network import AudoFormer, Outputs
 from audoformer.settings import Settings
@@ -97,12 +97,17 @@ class AudoFormerMethod(Adaptation):
         settings, banks, backend = self.settings, self.banks, self.backends["knn"]
         k = settings.neighbours or _NEIGHBOURS
         labeller = Labeller(settings.centroid_momentum, k, settings.temperature, backend, self.centroids)
-        by_graph, undecided = settings.pseudo_labels == "graph", first and self.tests_shares
+        by_graph = settings.pseudo_labels == "graph" and self.settled is None
+        undecided = first and self.tests_shares
         if by_graph or undecided:
             graph = Graph(banks.tokens, len(self.shares), k, backend)
         if undecided and not fits_equal_shares(graph, banks.logits):
             self.first_logits = banks.logits.clone()
-        self.labels, self.easy = self._graph_labels(graph, labeller, first) if by_graph else labeller(banks)
+        labels = self._graph_labels(graph, first) if by_graph else self.settled
+        if labels is None:
+            self.labels, self.easy = labeller(banks)
+        else:
+            self.labels, self.easy = labels, labels == labeller.auxiliary_labels(banks)
         self.easy_rows = self.easy.nonzero()[:, 0]
         one_hot = torch.zeros_like(banks.logits).scatter_(1, self.labels[:, None], 1.0)
         if self.first_logits is not None:
@@ -113,17 +118,15 @@ class AudoFormerMethod(Adaptation):
             )
             self.banks = as_bank_rows(Outputs(*head_outputs(self.model, banks.tokens), *banks[2:]))
 
-    def _graph_labels(self, graph: Graph, labeller: Labeller, first: bool) -> PseudoLabels:
+    def _graph_labels(self, graph: Graph, first: bool) -> Tensor:
         if self.first_logits is None:
             labels = clustered_chances(graph, self.banks.logits, self.shares).argmax(dim=1)
         else:
             labels = cautious_chances(graph, self.first_logits).argmax(dim=1)
         own = self.banks.logits.argmax(dim=1)
         if first and self.shares[own].all() and is_at_home(graph, self.banks.logits, labels):
-            self.settled = own
-        if self.settled is not None:
-            labels = self.settled
-        return PseudoLabels(labels, labels == labeller.auxiliary_labels(self.banks))
+            labels = self.settled = own
+        return labels
 
     def _alignment(self, step: Step, features: Tensor, hard_labels: Tensor) -> Tensor:
         easy = len(self.easy_rows)
