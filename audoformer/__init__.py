@@ -6,8 +6,10 @@ from audoformer.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
     from audoformer.api import adapt, demo, evaluate, export, load, predict, report, run, train_source
+    from audoformer.core.adapter import Adapter
 
 __all__ = [
+    "Adapter",
     "InputError",
     "TrainingError",
     "adapt",
@@ -24,6 +26,10 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # torch and timm take seconds to import, and `--help` needs neither.
+    if name == "Adapter":
+        from audoformer.core.adapter import Adapter
+
+        return Adapter
     if name in __all__:
         from audoformer import api
 

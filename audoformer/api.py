@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from audoformer.analysis.metrics import Scores, score
 from audoformer.data.datasets import as_files
 from audoformer.data.digits import write_digits
 from audoformer.data.image_set import ImageSet, Labels, open_images
 from audoformer.errors import InputError
 from audoformer.methods import refuse_ignored, without_ignored
-from audoformer.model.export import export_model
 from audoformer.model.network import AudoFormer
-from audoformer.model.opening import model_folder, open_model
-from audoformer.model.storage import CONFIG, WEIGHTS, load_model, new_model
 from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
+from audoformer.runs.export import export_model
+from audoformer.runs.folder import ANALYSIS, CHECKPOINT, PREDICTIONS, REPORT, SUMMARY, RunFolder
+from audoformer.runs.opening import model_folder, open_model
+from audoformer.runs.results import Prediction, Summary, require_predictions_file, save_predictions
+from audoformer.runs.scores import Scores, score
+from audoformer.runs.storage import CONFIG, WEIGHTS, load_model, new_model
 from audoformer.settings import DEMO, choose, given, resolve
 from audoformer.stages import Stage, predictions
 from audoformer.training.prepare import check_machine, classify_images, explaining_failures
-from audoformer.training.results import Prediction, Summary, require_predictions_file, save_predictions
-from audoformer.training.run_folder import ANALYSIS, CHECKPOINT, PREDICTIONS, REPORT, SUMMARY, RunFolder
 
 Location = str | Path
 Model = Any
@@ -173,7 +173,7 @@ def export(model: Model, out: Location, *, overwrite: bool = False, **settings: 
 
 def report(run: Location, *, quiet: bool = False) -> Path:
     """Write a run's report, one HTML page that needs no other file, and return its path."""
-    from audoformer.run_report.page import write_report
+    from audoformer.reports.page import write_report
 
     return write_report(Path(run).expanduser(), Reporter(quiet))
 

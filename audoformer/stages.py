@@ -10,26 +10,27 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from audoformer.analysis import health
-from audoformer.analysis.metrics import score
+from audoformer.core import health
+from audoformer.core.outputs import Outputs
 from audoformer.data.class_files import read_shares
 from audoformer.data.datasets import SpooledDataset
 from audoformer.data.image_set import ImageSet, open_images
 from audoformer.errors import InputError
 from audoformer.methods import adaptation
-from audoformer.methods.base import Adaptation, Method
 from audoformer.methods.distillation import Distillation
+from audoformer.methods.shared.base import Adaptation, Method
 from audoformer.methods.source import SourceTraining
-from audoformer.model.network import AudoFormer, Outputs
-from audoformer.model.storage import model_digest, model_files
+from audoformer.model.network import AudoFormer
 from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
+from audoformer.runs.folder import ANALYSIS, PREDICTIONS, RunFolder
+from audoformer.runs.results import Prediction, Summary, write_predictions
+from audoformer.runs.scores import score
+from audoformer.runs.storage import model_digest, model_files
+from audoformer.runtime.distributed import World
 from audoformer.settings import Job, Settings, deciding, names_for
-from audoformer.training.distributed import World
 from audoformer.training.phases import Phases
 from audoformer.training.prepare import check_machine, explaining_failures, open_feed
-from audoformer.training.results import Prediction, Summary, write_predictions
-from audoformer.training.run_folder import ANALYSIS, PREDICTIONS, RunFolder
 
 
 class Stage:
@@ -92,19 +93,18 @@ class Stage:
                 self._methods, feed, world, health.measure if self.job == "adapt" else None
             )
         self.trained = True
-        model.has_adm |= len(self._methods) > 1
 
         files = model_files(model, {name: getattr(self.settings, name) for name in names_for(self.job)})
         findings = None
         if isinstance(method, Adaptation):
             files |= self._target_files(before, after)
-            findings, warning = health.examine(before, after, method.assumption, method.tests_shares)
-            if warning:
+            findings, warnings, _ = method.conclude(before, after)
+            for warning in warnings:
                 reporter.warn(warning)
         old, new, labels = (
             before.logits.argmax(dim=1).cpu(),
             after.logits.argmax(dim=1).cpu(),
-            images.labels[method.watched],
+            images.labels[method.eval_indices],
         )
         summary = Summary(
             stage=self.job,
@@ -132,7 +132,10 @@ class Stage:
             return [training(model, self.settings, self.world.device, self.images.labels)]
         arguments = (model, self.settings, self.world.device, len(self.images.paths))
         method = self._adaptation(*arguments)
-        return [method] if model.has_adm or method.adm_use == "never" else [Distillation(*arguments), method]
+        if model.adm is not None or not method.needs_adm:
+            return [method]
+        model.add_adm(self.settings.seed)
+        return [Distillation(*arguments), method]
 
     def _accuracies(self, before: Tensor, after: Tensor, labels: Tensor) -> dict[str, Any]:
         old, new = (score(predicted, labels, self.images.classes) for predicted in (before, after))

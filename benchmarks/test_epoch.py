@@ -24,9 +24,9 @@ from audoformer.model.architecture import Architecture
 from audoformer.model.backbone import Backbone
 from audoformer.model.network import AudoFormer
 from audoformer.reporting import Reporter
+from audoformer.runtime import hardware
+from audoformer.runtime.distributed import World
 from audoformer.settings import resolve
-from audoformer.training import hardware
-from audoformer.training.distributed import World
 from audoformer.training.prepare import open_feed, prepare_training
 from benchmarks.harness.memory import can_measure_memory, peak_mib
 from benchmarks.harness.timing import finished, median_seconds

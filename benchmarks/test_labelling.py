@@ -5,10 +5,10 @@ import time
 import pytest
 import torch
 
-from audoformer.methods.banks import as_bank_rows
-from audoformer.methods.pseudo_labels import Labeller
+from audoformer.core.centroids import CentroidLabeller
+from audoformer.core.outputs import Outputs
+from audoformer.methods.shared.banks import as_bank_rows
 from audoformer.model.adm import FEATURE_WIDTH
-from audoformer.model.network import Outputs
 from benchmarks.harness.memory import can_measure_memory, peak_mib
 
 CLASSES = 12
@@ -33,11 +33,13 @@ def test_a_refresh(device, record, rows):
 
     def refresh():
         start = time.perf_counter()
-        labels, easy = Labeller(0.0, 5, 0.07, "auto")(as_bank_rows(outputs))
+        labels, easy = CentroidLabeller(0.0, 5, 0.07, "auto")(as_bank_rows(outputs))
         result["right"] = torch.equal(labels, truth) and torch.equal(easy, truth == mistaken)
         result["seconds"] = time.perf_counter() - start
 
-    Labeller(0.0, 5, 0.07, "auto")(as_bank_rows(Outputs(*(part[:1000] for part in outputs))))  # warms up
+    CentroidLabeller(0.0, 5, 0.07, "auto")(
+        as_bank_rows(Outputs(*(part[:1000] for part in outputs)))
+    )  # warms up
     mebibytes = peak_mib(refresh, device)
     assert result["right"]
     row = {"device": device, "table": "labelling", "case": f"{rows:,} rows, {CLASSES} classes, a tenth hard"}

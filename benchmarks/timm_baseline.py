@@ -12,9 +12,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
+from audoformer.core.outputs import Outputs
 from audoformer.methods.audoformer import AudoFormerMethod
-from audoformer.methods.base import Step
-from audoformer.model.network import Outputs
+from audoformer.methods.shared.base import Step
 
 
 class Images(Dataset):

@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from audoformer.methods.base import Step
+from audoformer.core.outputs import Outputs
+from audoformer.methods.shared.base import Step
 from audoformer.model.architecture import Architecture
-from audoformer.model.network import Outputs
-from audoformer.model.storage import new_model
+from audoformer.runs.storage import new_model
 from audoformer.settings import Settings
 
 COLOURS = {"back_pack": (200, 60, 60), "bike": (60, 200, 60), "mug": (60, 60, 200)}

@@ -8,7 +8,7 @@ from PIL import Image
 
 import audoformer
 from audoformer import InputError, TrainingError
-from audoformer.analysis.metrics import score
+from audoformer.runs.scores import score
 from audoformer_kernels import knn
 from tests.support import CLASSES, QUICK, logged, predictions, weights, write_images
 
@@ -49,8 +49,8 @@ def test_the_csv_predict_and_the_loaded_module_agree(adapted, target_images):
     rows, model = predictions(adapted / "predictions.csv"), audoformer.load(adapted)
     assert [row["path"] for row in rows] == sorted(map(str, target_images.rglob("*.jpg")))
     again = audoformer.predict(adapted, target_images, **QUICK)
-    chances = model(torch.stack([model.preprocess(Image.open(row["path"])) for row in rows])).softmax(dim=1)
-    for row, prediction, chance in zip(rows, again, chances.detach(), strict=True):
+    probs = model(torch.stack([model.preprocess(Image.open(row["path"])) for row in rows])).softmax(dim=1)
+    for row, prediction, chance in zip(rows, again, probs.detach(), strict=True):
         assert row["label"] == prediction.label == model.classes[chance.argmax()]
         assert float(row["confidence"]) == pytest.approx(prediction.confidence, abs=1e-4)
         assert prediction.confidence == pytest.approx(chance.max().item(), abs=1e-4)

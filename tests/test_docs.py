@@ -65,8 +65,8 @@ def test_the_examples_run(name, tmp_path, monkeypatch, backbone, source_images, 
     """Tiny stand-ins lie under the names that the examples use."""
     (page,) = (page for page in PAGES if page.stem == name)
     tiny = {"backbone": str(backbone), "image_size": 32, "source_epochs": 1, "epochs": 1}
-    for preset, values in settings._PRESETS.items():
-        monkeypatch.setitem(settings._PRESETS, preset, values | tiny)
+    for preset, values in settings.PRESETS.items():
+        monkeypatch.setitem(settings.PRESETS, preset, values | tiny)
     monkeypatch.setattr(reproduce, "BACKBONES", dict.fromkeys(reproduce.BACKBONES, str(backbone)))
     monkeypatch.chdir(tmp_path)
     shutil.copytree(source_images, "labelled")

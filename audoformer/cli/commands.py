@@ -170,6 +170,6 @@ def doctor(
 ) -> None:
     """Say which back ends will run on this machine, and why the others will not."""
     print("Running a small case on each back end...", file=sys.stderr)
-    from audoformer.training.doctor import diagnose
+    from audoformer.runtime.doctor import diagnose
 
     tables.print_diagnosis(diagnose(device))

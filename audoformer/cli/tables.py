@@ -12,11 +12,11 @@ from rich.table import Column, Table
 from audoformer.processes import is_writer
 
 if TYPE_CHECKING:
-    from audoformer.analysis.metrics import Scores
     from audoformer.api import RunSummary
     from audoformer.experiments.tables import Table as Results
-    from audoformer.training.doctor import Finding
-    from audoformer.training.results import Summary
+    from audoformer.runs.results import Summary
+    from audoformer.runs.scores import Scores
+    from audoformer.runtime.doctor import Finding
 
 
 def say(*parts: Table | str) -> None:

@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from audoformer.analysis import plots, saliency
 from audoformer.data.image_set import open_images
 from audoformer.errors import InputError
 from audoformer.files import require_writable
-from audoformer.model.network import AudoFormer, Outputs
-from audoformer.model.opening import open_model
+from audoformer.model.network import AudoFormer
 from audoformer.reporting import Reporter
+from audoformer.reports import plots, saliency
+from audoformer.runs.opening import open_model
 from audoformer.settings import choose, resolve
 from audoformer.training.prepare import check_machine, classify_images, explaining_failures
 
@@ -57,10 +57,9 @@ def figure(
         if kind == "tsne":
             both, panels = paths + (sample(source) if source else []), []
             for title, network in zip(titles, networks.values(), strict=True):
-                outputs = Outputs(
-                    *map(torch.cat, zip(*classify_images(network, both, resolved, reporter), strict=True))
-                )
-                points, predicted = _embedded(outputs.features), outputs.logits.argmax(dim=1).cpu().numpy()
+                batches = list(classify_images(network, both, resolved, reporter))
+                points = _embedded(torch.cat([batch.features for batch in batches]))
+                predicted = torch.cat([batch.logits.argmax(dim=1) for batch in batches]).cpu().numpy()
                 panels.append((title, points[: len(paths)], predicted[: len(paths)], points[len(paths) :]))
             plots.save(plots.feature_maps(panels), file)
             return

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from audoformer.analysis.plots import plot_sweep
 from audoformer.data.image_set import open_images
 from audoformer.errors import InputError
 from audoformer.experiments.tables import Table
 from audoformer.experiments.workspace import Workspace, read_scores
 from audoformer.methods import refuse_ignored, without_ignored
-from audoformer.model.opening import model_folder, open_model
-from audoformer.model.storage import WEIGHTS
+from audoformer.reports.plots import plot_sweep
+from audoformer.runs.opening import model_folder, open_model
+from audoformer.runs.storage import WEIGHTS
 from audoformer.settings import Job, choose, given, resolve, shown
 
 MAX_POINTS = 1000

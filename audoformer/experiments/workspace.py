@@ -12,11 +12,11 @@ from audoformer.data.checking import content_digest
 from audoformer.errors import InputError
 from audoformer.files import json_bytes, require_writable, write_together
 from audoformer.methods import adaptation, without_ignored
-from audoformer.model.storage import WEIGHTS
 from audoformer.processes import processes_in_all
 from audoformer.reporting import Reporter
+from audoformer.runs.folder import SUMMARY
+from audoformer.runs.storage import WEIGHTS
 from audoformer.settings import INHERITED, Job, choose, deciding, names_for, resolve
-from audoformer.training.run_folder import SUMMARY
 
 
 class Workspace:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from audoformer.errors import InputError
-from audoformer.methods.base import Adaptation
+from audoformer.methods.shared.base import Adaptation
 from audoformer.settings import Settings, flag, resolve
 
 # Found by looking, so that a new method is one new file.

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from audoformer.methods.banks import neighbours_chances, write_rows
-from audoformer.methods.base import Adaptation, Observe, Step
+from audoformer.methods.shared.banks import neighbours_probs, write_rows
+from audoformer.methods.shared.base import Adaptation, Observe, Step
 
 _NEIGHBOURS = 3
 
@@ -20,9 +20,9 @@ class AttractAndDisperse(Adaptation):
     def losses(self, step: Step) -> dict[str, Tensor]:
         outputs = step.forward()
         write_rows(self.banks, step.indices, outputs)
-        chances = outputs.logits.softmax(dim=1)
-        near = neighbours_chances(self.banks, step.indices, self.settings.neighbours or _NEIGHBOURS)
-        attraction = (chances * near.sum(dim=1)).sum(dim=1).mean()
-        overlap = (chances * (chances.sum(dim=0) - chances)).sum(dim=1).mean()
+        probs = outputs.logits.softmax(dim=1)
+        near = neighbours_probs(self.banks, step.indices, self.settings.neighbours or _NEIGHBOURS)
+        attraction = (probs * near.sum(dim=1)).sum(dim=1).mean()
+        overlap = (probs * (probs.sum(dim=0) - probs)).sum(dim=1).mean()
         loss = overlap / (1 + 10 * step.progress) - attraction
         return {"loss": loss, "attraction": attraction, "overlap": overlap}

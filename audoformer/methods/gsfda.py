@@ -4,13 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from audoformer.core.outputs import Outputs
 from audoformer.data.sampling import Stream, generator
 from audoformer.errors import InputError
-from audoformer.methods.banks import neighbours_chances, write_rows
-from audoformer.methods.base import Adaptation, Observe, Step
-from audoformer.methods.losses import entropy_of_mean
+from audoformer.methods.shared.banks import neighbours_probs, write_rows
+from audoformer.methods.shared.base import Adaptation, Observe, Step
+from audoformer.methods.shared.losses import entropy_of_mean
 from audoformer.methods.source import SourceTraining
-from audoformer.model.network import AudoFormer, DomainMasks, Outputs
+from audoformer.model.network import AudoFormer, DomainMasks
 from audoformer.settings import Settings
 
 _NEIGHBOURS = 2
@@ -51,7 +52,7 @@ class Gsfda(Adaptation):
             raise InputError("--method gsfda needs a model with domain masks, from `source --method gsfda`.")
         self._masks = model.masks
 
-    def frozen(self) -> list[nn.Module]:
+    def frozen(self) -> list[nn.Module | None]:
         return [self.model.adm, self.model.masks]
 
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
@@ -61,7 +62,7 @@ class Gsfda(Adaptation):
     def losses(self, step: Step) -> dict[str, Tensor]:
         outputs = step.forward()
         write_rows(self.banks, step.indices, outputs)
-        near = neighbours_chances(self.banks, step.indices, self.settings.neighbours or _NEIGHBOURS)
+        near = neighbours_probs(self.banks, step.indices, self.settings.neighbours or _NEIGHBOURS)
         agreement = (near * outputs.logits.softmax(dim=1)[:, None]).sum(dim=2)
         clustering = -agreement.clamp(min=_FLOOR).log().sum(dim=1).mean()
         diversity = entropy_of_mean(outputs.logits)

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from audoformer.methods.banks import write_rows
-from audoformer.methods.base import Adaptation, Observe, Step
-from audoformer.methods.losses import information_maximisation
+from audoformer.methods.shared.banks import write_rows
+from audoformer.methods.shared.base import Adaptation, Observe, Step
+from audoformer.methods.shared.losses import information_maximisation
 
 
 class InformationMaximisation(Adaptation):

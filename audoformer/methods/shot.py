@@ -3,18 +3,18 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from audoformer.methods.banks import write_rows
-from audoformer.methods.base import Adaptation, Observe, Step
-from audoformer.methods.losses import information_maximisation
-from audoformer.methods.pseudo_labels import assign_to_centroids
-from audoformer.model.network import Outputs
+from audoformer.core.centroids import assign_to_centroids
+from audoformer.core.outputs import Outputs
+from audoformer.methods.shared.banks import write_rows
+from audoformer.methods.shared.base import Adaptation, Observe, Step
+from audoformer.methods.shared.losses import information_maximisation
 
 
 class Shot(Adaptation):
     name = "shot"
     title = "SHOT"
     reads = ("alpha", "live_banks")
-    remembered = ("banks", "labels")
+    state_names = ("banks", "labels")
 
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
         self.fill_banks(epoch, observe)

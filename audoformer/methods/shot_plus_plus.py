@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from audoformer.data.transfer import to_device
-from audoformer.methods.banks import as_bank_rows, write_rows
-from audoformer.methods.base import Observe, Step
-from audoformer.methods.losses import entropy
+from audoformer.methods.shared.banks import as_bank_rows, write_rows
+from audoformer.methods.shared.base import Observe, Step
+from audoformer.methods.shared.losses import entropy
 from audoformer.methods.shot import Shot
 from audoformer.model.network import AudoFormer
 from audoformer.settings import Settings

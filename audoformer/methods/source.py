@@ -2,35 +2,33 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from audoformer.core.outputs import Outputs
 from audoformer.data.sampling import split_by_class
-from audoformer.methods.base import Method, Observe, Step
-from audoformer.methods.losses import both_cross_entropies, self_distillation
-from audoformer.methods.refit import refit_head
-from audoformer.model.network import AudoFormer, Outputs
+from audoformer.methods.shared.base import Method, Observe, Step
+from audoformer.methods.shared.losses import both_cross_entropies, self_distillation
+from audoformer.model.head_update import fit_afresh
+from audoformer.model.network import AudoFormer
 from audoformer.settings import Settings
 
 
 class SourceTraining(Method):
     """Keeps the epoch that does best on the held-out images; of equals, the latest."""
 
-    remembered = ("tokens", "best_state", "best_outputs")
+    state_names = ("embeddings", "best_state", "best_outputs")
     best_outputs: Outputs | None = None
 
     def __init__(self, model: AudoFormer, settings: Settings, device: torch.device, labels: Tensor) -> None:
         super().__init__(model, settings, device)
-        self.trained, self.watched = split_by_class(labels, settings.holdout, settings.seed)
+        self.train_indices, self.eval_indices = split_by_class(labels, settings.holdout, settings.seed)
         self.epochs = settings.source_epochs
-        self.adm_use = "always" if model.has_adm else "never"
+        self.adm_use = "never" if model.adm is None else "always"
         self._labels = labels.to(device)
-        self.tokens = torch.zeros(
-            len(labels) * settings.source_refit, model.backbone.pooled_width, device=device
+        self.embeddings = torch.zeros(
+            len(labels) * settings.source_refit, model.backbone.embedding_width, device=device
         )
         """Each image's, from its latest step."""
-
-    def frozen(self) -> list[nn.Module]:
-        return [] if self.model.has_adm else [self.model.adm]
 
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
         return self._end_epoch(observe) if epoch > 0 else {}
@@ -38,12 +36,12 @@ class SourceTraining(Method):
     def losses(self, step: Step) -> dict[str, Tensor]:
         outputs = step.forward()
         if self.settings.source_refit:
-            self.tokens.index_copy_(0, step.indices, outputs.tokens.detach())
+            self.embeddings.index_copy_(0, step.indices, outputs.embeddings.detach())
         return self.supervised_losses(outputs, self._labels[step.indices])
 
     def supervised_losses(self, outputs: Outputs, labels: Tensor) -> dict[str, Tensor]:
         smoothing = self.settings.label_smoothing
-        if not self.model.has_adm:
+        if self.model.adm is None:
             return {"loss": F.cross_entropy(outputs.logits, labels, label_smoothing=smoothing)}
         supervised, distillation = (
             both_cross_entropies(outputs, labels, smoothing),
@@ -61,13 +59,15 @@ class SourceTraining(Method):
     def _end_epoch(self, observe: Observe) -> dict[str, float]:
         if self.settings.source_refit:
             classes, smoothing = len(self.model.classes), self.settings.label_smoothing
-            targets = F.one_hot(self._labels[self.trained], classes) * (1 - smoothing) + smoothing / classes
-            refit_head(self.model, self.tokens[self.trained], targets, afresh=True)
-        if not len(self.watched):
+            targets = (
+                F.one_hot(self._labels[self.train_indices], classes) * (1 - smoothing) + smoothing / classes
+            )
+            fit_afresh(self.model, self.embeddings[self.train_indices], targets)
+        if not len(self.eval_indices):
             return {}
         outputs = observe()
         figures = {"holdout_accuracy": self._accuracy(outputs.logits)}
-        if self.model.has_adm:
+        if outputs.aux_logits is not None:
             figures["holdout_adm_accuracy"] = self._accuracy(outputs.aux_logits)
         if self.best_outputs is None or figures["holdout_accuracy"] >= self._accuracy(
             self.best_outputs.logits
@@ -79,4 +79,4 @@ class SourceTraining(Method):
         return figures
 
     def _accuracy(self, logits: Tensor) -> float:
-        return 100 * (logits.argmax(dim=1) == self._labels[self.watched]).double().mean().item()
+        return 100 * (logits.argmax(dim=1) == self._labels[self.eval_indices]).double().mean().item()

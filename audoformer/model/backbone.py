@@ -27,7 +27,7 @@ class Backbone(nn.Module):
         self.vit: Any = vit
         self.decay = attention_decay
         self.pooling = pooling
-        self.pooled_width = POOLINGS[pooling] * self.width
+        self.embedding_width = POOLINGS[pooling] * self.width
         self.depth = len(vit.blocks)
         self.first_captured = self.depth // 3
         self.frozen_blocks = 0
@@ -84,7 +84,7 @@ class Backbone(nn.Module):
         if from_state:
             x, acc = inputs[:, 0], inputs[:, 1] if inputs.shape[1] > 1 else None
         else:
-            x, acc = self._embed(inputs), None
+            x, acc = self._patch_tokens(inputs), None
         x, acc = self._blocks(x, acc, self.frozen_blocks if from_state else 0, self.depth)
         assert acc is not None
         attention = acc[:, self.vit.num_prefix_tokens :] / (
@@ -92,9 +92,9 @@ class Backbone(nn.Module):
         )
         return self._pool(x), attention.unflatten(1, self.vit.patch_embed.grid_size).permute(0, 3, 1, 2)
 
-    def pooled(self, inputs: Tensor, from_state: bool = False) -> Tensor:
+    def embed(self, inputs: Tensor, from_state: bool = False) -> Tensor:
         """The pooled token alone, which spares the capture and nearly all of the last block."""
-        x = inputs[:, 0] if from_state else self._embed(inputs)
+        x = inputs[:, 0] if from_state else self._patch_tokens(inputs)
         for index in range(self.frozen_blocks if from_state else 0, self.depth):
             block = self.vit.blocks[index]
             if index == self.depth - 1 and self._reads_prefix_only and has_plain_attention(block.attn):
@@ -106,7 +106,7 @@ class Backbone(nn.Module):
         return self._pool(x)
 
     def frozen_state(self, images: Tensor) -> Tensor:
-        x, acc = self._blocks(self._embed(images), None, 0, self.frozen_blocks)
+        x, acc = self._blocks(self._patch_tokens(images), None, 0, self.frozen_blocks)
         return torch.stack([x] if acc is None else [x, acc], dim=1)
 
     @property
@@ -125,7 +125,7 @@ class Backbone(nn.Module):
             return pooled
         return x[:, : POOLINGS[self.pooling]].flatten(1)
 
-    def _embed(self, images: Tensor) -> Tensor:
+    def _patch_tokens(self, images: Tensor) -> Tensor:
         x: Tensor = self.vit.norm_pre(self.vit._pos_embed(self.vit.patch_embed(images)))
         return x
 

@@ -1,13 +1,14 @@
 """The whole model: backbone, ADM, neck and classifier."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from audoformer.core.outputs import Outputs
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.sampling import centre_crops
 from audoformer.model.adm import FEATURE_WIDTH, AuxiliaryDomainModule, Shard
@@ -17,16 +18,6 @@ from audoformer_kernels.augment import crop_flip_normalise
 
 AdmUse = Literal["never", "in passes", "always"]
 """When the ADM runs: "in passes" spares it in training steps."""
-
-
-class Outputs(NamedTuple):
-    """The paper's f, z, f_a and z_a, and the pooled token that f is made from."""
-
-    features: Tensor
-    logits: Tensor
-    aux_features: Tensor
-    aux_logits: Tensor
-    tokens: Tensor
 
 
 class WeightNormLinear(nn.Module):
@@ -89,21 +80,27 @@ class AudoFormer(nn.Module):
         super().__init__()
         self.architecture = architecture
         self.preprocessing = preprocessing
-        self.has_adm = has_adm
-        """False until the ADM has been trained."""
         self.adm_use: AdmUse = "always" if has_adm else "never"
-        """Where the ADM does not run, `encode` gives zeros for f_a and z_a."""
         self.origin = origin
         """For another library's classifier, which has no neck: what it takes to save it back."""
-        width = backbone.pooled_width
+        width = backbone.embedding_width
         self.feature_width = width if origin else FEATURE_WIDTH
         self.backbone = backbone
-        self.adm = AuxiliaryDomainModule(backbone.width, len(rows), self.feature_width)
+        self.adm: AuxiliaryDomainModule | None
+        self.register_module("adm", None)  # so that one added later has the same place in a checkpoint
+        if has_adm:
+            self.adm = AuxiliaryDomainModule(backbone.width, len(rows), self.feature_width)
         layers = () if origin else (nn.Linear(width, FEATURE_WIDTH), nn.BatchNorm1d(FEATURE_WIDTH))
         self.neck = nn.Sequential(*layers)
         self.masks: nn.Module = nn.Identity()
         self.classifier = (nn.Linear if origin else WeightNormLinear)(self.feature_width, len(rows))
         self._name_rows(rows)
+
+    def add_adm(self, seed: int) -> None:
+        """An untrained one."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.adm = AuxiliaryDomainModule(self.backbone.width, len(self.rows), self.feature_width)
 
     def _name_rows(self, rows: Sequence[str]) -> None:
         self.rows = list(rows)
@@ -117,7 +114,7 @@ class AudoFormer(nn.Module):
         kept = [
             row for _, row in sorted((rank[name], row) for row, name in enumerate(self.rows) if name in rank)
         ]
-        for layer in (self.classifier, self.adm.output):
+        for layer in (self.classifier, *([self.adm.output] if self.adm else [])):
             for key, weight in list(layer.named_parameters()):
                 setattr(layer, key, nn.Parameter(weight.detach()[kept]))
         self._name_rows([names[self.rows[row]] for row in kept])
@@ -130,7 +127,7 @@ class AudoFormer(nn.Module):
         return {key: value for key, value in self.state_dict().items() if key not in fixed}
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.classify(self.backbone.pooled(images))[1]
+        return self.classify(self.backbone.embed(images))[1]
 
     def preprocess(self, image: Image.Image) -> Tensor:
         """A picture as the model's [3, size, size] input."""
@@ -138,21 +135,27 @@ class AudoFormer(nn.Module):
         square, crops = torch.from_numpy(how.square(image))[None], centre_crops(1, how.margin)
         return crop_flip_normalise(square, torch.arange(1), *crops, how.image_size, how.mean, how.std)[0]
 
+    @property
+    def runs_adm(self) -> bool:
+        return self.adm_use == "always" or (self.adm_use == "in passes" and not self.training)
+
     def encode(self, inputs: Tensor, from_state: bool, shard: Shard | None) -> Tensor:
-        """The costly part, which is compiled and shared out: pooled token, f_a and z_a, side by side."""
-        if self.adm_use == "never" or (self.adm_use == "in passes" and self.training):
-            pooled = self.backbone.pooled(inputs, from_state)
-            return F.pad(pooled.float(), (0, self.feature_width + len(self.rows)))
-        pooled, attention = self.backbone(inputs, from_state)
-        return torch.cat([part.float() for part in (pooled, *self.adm(attention, shard))], dim=1)
+        """The costly part, which is compiled and shared out: the embeddings, beside any f_a and z_a."""
+        if not self.runs_adm:
+            return self.backbone.embed(inputs, from_state).float()
+        assert self.adm is not None
+        embeddings, attention = self.backbone(inputs, from_state)
+        return torch.cat([part.float() for part in (embeddings, *self.adm(attention, shard))], dim=1)
 
     def head(self, encoded: Tensor) -> Outputs:
-        tokens, aux_features, aux_logits = encoded.split(
-            [self.backbone.pooled_width, self.feature_width, len(self.rows)], dim=1
+        if not self.runs_adm:
+            return Outputs(*self.classify(encoded), None, None, encoded)
+        embeddings, aux_features, aux_logits = encoded.split(
+            [self.backbone.embedding_width, self.feature_width, len(self.rows)], dim=1
         )
-        return Outputs(*self.classify(tokens), aux_features, self.merge(aux_logits), tokens)
+        return Outputs(*self.classify(embeddings), aux_features, self.merge(aux_logits), embeddings)
 
-    def classify(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def classify(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         """f and z."""
-        features = self.neck(tokens)
+        features = self.neck(embeddings)
         return features, self.merge(self.classifier(self.masks(features)))

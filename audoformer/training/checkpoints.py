@@ -13,15 +13,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from audoformer.core.outputs import Outputs
 from audoformer.errors import InputError
-from audoformer.model.network import Outputs
-from audoformer.model.storage import FORMAT_VERSION, require_known_format
+from audoformer.runs.migrations import FORMAT_VERSION, require_known_format, upgraded_checkpoint
 
 _SHARE_OF_TIME = 0.05
 _CHEAP_SECONDS = 0.25
 
 
-class Occasion(Enum):
+class Trigger(Enum):
     """Its value is the seconds that must have passed since the last checkpoint."""
 
     NOW = -1
@@ -29,15 +29,15 @@ class Occasion(Enum):
     STEP = 60
 
 
-class Pace:
+class CheckpointSchedule:
     """Passes over the checkpoints that would take more than a twentieth of a run's time."""
 
     def __init__(self) -> None:
         self._saved_at, self._cost = time.perf_counter(), 0.0
 
-    def is_due(self, occasion: Occasion) -> bool:
-        wait = max(occasion.value, (self._cost - _CHEAP_SECONDS) / _SHARE_OF_TIME)
-        return occasion is Occasion.NOW or time.perf_counter() - self._saved_at >= wait
+    def is_due(self, trigger: Trigger) -> bool:
+        wait = max(trigger.value, (self._cost - _CHEAP_SECONDS) / _SHARE_OF_TIME)
+        return trigger is Trigger.NOW or time.perf_counter() - self._saved_at >= wait
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -61,7 +61,8 @@ def read_facts(file: Path) -> dict[str, Any]:
 
 def read_state(file: Path) -> dict[str, Tensor]:
     with _opened(file) as content:
-        return {name: content.get_tensor(name).clone() for name in content.offset_keys()}
+        state = {name: content.get_tensor(name).clone() for name in content.offset_keys()}
+    return upgraded_checkpoint(state, read_facts(file)["format_version"])
 
 
 @contextmanager
@@ -92,4 +93,5 @@ def nested(state: Mapping[str, Tensor], device: torch.device) -> Any:
     parts = {
         key: group[""].to(device) if "" in group else nested(group, device) for key, group in groups.items()
     }
-    return Outputs(**parts) if parts.keys() == set(Outputs._fields) else parts
+    is_outputs = {"features", "logits", "embeddings"} <= parts.keys() <= set(Outputs._fields)
+    return Outputs(**dict.fromkeys(Outputs._fields) | parts) if is_outputs else parts

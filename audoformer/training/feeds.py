@@ -12,10 +12,10 @@ from audoformer.data.transfer import to_device
 from audoformer.model.backbone import Backbone
 from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
+from audoformer.runtime.distributed import World
+from audoformer.runtime.hardware import autocast
 from audoformer.settings import Settings
-from audoformer.training.distributed import World
-from audoformer.training.hardware import autocast
-from audoformer.training.view_shelf import ViewShelf, view_name
+from audoformer.training.disk_cache import DiskCache, view_name
 
 
 class PixelFeed:
@@ -66,15 +66,15 @@ class StateFeed(PixelFeed):
         if held == 0:
             return
         self.cache = self.cache.new_empty((len(self.views), held, *shape))
-        shelf = None if self.settings.cache_dir is None else ViewShelf(self.settings.cache_dir)
+        disk = None if self.settings.cache_dir is None else DiskCache(self.settings.cache_dir)
         for number, (cache, crops) in enumerate(zip(self.cache, self.views, strict=True), 1):
-            name = view_name(self.backbone, self.loader, crops, held, self.precision) if shelf else ""
+            name = view_name(self.backbone, self.loader, crops, held, self.precision) if disk else ""
             # The processes compute a view together, so either all read it or none does.
-            if shelf and world.least(int(shelf.read(name, cache))):
+            if disk and world.least(int(disk.read(name, cache))):
                 continue
             self._compute(cache, crops, reporter, f"Caching view {number} of {len(self.views)}")
-            if shelf and is_writer():
-                shelf.write(name, cache, reporter)
+            if disk and is_writer():
+                disk.write(name, cache, reporter)
 
     def _compute(self, cache: Tensor, crops: Crops, reporter: Reporter, description: str) -> None:
         batches = even_batches(torch.arange(len(cache)), self.settings.batch_size)

@@ -9,22 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from audoformer.core.outputs import Outputs
 from audoformer.data.sampling import training_batches
 from audoformer.errors import TrainingError
-from audoformer.methods.base import Method
-from audoformer.model.network import Outputs
+from audoformer.methods.shared.base import Method
 from audoformer.reporting import Reporter
-from audoformer.training.checkpoints import Occasion, flattened, nested
+from audoformer.runtime.signals import HeldSignals
+from audoformer.training.checkpoints import Trigger, flattened, nested
 from audoformer.training.meter import Meter
 from audoformer.training.optimiser import Optimiser
 from audoformer.training.runner import Batch, Runner
-from audoformer.training.signals import HeldSignals
 
 # Reading a loss makes the host wait for the device, so it is done only this often and at an epoch's end.
 _STEPS_BETWEEN_LOGS = 50
 
 Log = Callable[[dict[str, Any]], None]
-Save = Callable[["Loop", Occasion], None]
+Save = Callable[["Loop", Trigger], None]
 """Offered a checkpoint."""
 Assess = Callable[[Outputs, Outputs], dict[str, Any]]
 """Figures for the log, from the first outputs and the latest."""
@@ -32,7 +32,7 @@ Assess = Callable[[Outputs, Outputs], dict[str, Any]]
 
 class Loop:
     before: Outputs
-    """The watched images' outputs from before training."""
+    """The outputs for the method's `eval_indices` from before training."""
 
     def __init__(self, method: Method, runner: Runner, reporter: Reporter, log: Log) -> None:
         self.method = method
@@ -45,10 +45,10 @@ class Loop:
         self.optimiser = Optimiser(method, self.total_steps, runner.precision)
 
     def run(self, save: Save, resumed: Mapping[str, Tensor] | None = None) -> Outputs:
-        """Train, from the start or from a `state`, and return the watched images' outputs."""
+        """Train, from the start or from a `state`, and return the outputs for the method's `eval_indices`."""
         if resumed is None:
             self.start()
-            save(self, Occasion.NOW)
+            save(self, Trigger.NOW)
         else:
             self._restore(resumed)
         with self.reporter.counting("Training", self.total_steps, self.optimiser.steps) as advance:
@@ -65,18 +65,18 @@ class Loop:
                 # Every process has to stop after the same step.
                 if stop := -self.runner.world.least(-signals.received):
                     signals.received = stop
-                    save(self, Occasion.NOW)
+                    save(self, Trigger.NOW)
                     return
-                save(self, Occasion.STEP if self.optimiser.steps % self.steps_per_epoch else Occasion.EPOCH)
+                save(self, Trigger.STEP if self.optimiser.steps % self.steps_per_epoch else Trigger.EPOCH)
 
     def state(self) -> dict[str, Tensor]:
         """All that the steps to come depend on. Batches, crops and random draws follow from the step."""
         model = self.method.model.changing_state()
         if not torch.stack([tensor.isfinite().all() for tensor in model.values()]).all():
             raise self._diverged("model")
-        remembered = {name: getattr(self.method, name, None) for name in self.method.remembered}
+        state_names = {name: getattr(self.method, name, None) for name in self.method.state_names}
         parts = {"model": model, "optimiser": self.optimiser.state(), "before": self.before}
-        return flattened(parts | {"method": remembered})
+        return flattened(parts | {"method": state_names})
 
     def _restore(self, state: Mapping[str, Tensor]) -> None:
         parts = nested(state, self.method.device)
@@ -120,11 +120,11 @@ class Loop:
 
     def _batches(self, epoch: int) -> list[Tensor]:
         settings = self.method.settings
-        return training_batches(self.method.trained, settings.batch_size, settings.seed, epoch)
+        return training_batches(self.method.train_indices, settings.batch_size, settings.seed, epoch)
 
     def _observe(self) -> Outputs:
-        outputs = self.runner.observe(self.method.watched, self.reporter)
-        if not all(part.isfinite().all() for part in outputs):
+        outputs = self.runner.observe(self.method.eval_indices, self.reporter)
+        if not all(part.isfinite().all() for part in outputs.present().values()):
             raise self._diverged("model's output")
         return outputs
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from audoformer.methods.base import Method
+from audoformer.methods.shared.base import Method
 
 
 class Optimiser:

@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from audoformer.methods.base import Method
-from audoformer.model.network import Outputs
+from audoformer.core.outputs import Outputs
+from audoformer.methods.shared.base import Method
 from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
-from audoformer.training.checkpoints import Occasion, Pace, read_state
-from audoformer.training.distributed import World
+from audoformer.runs.folder import RunFolder
+from audoformer.runtime.distributed import World
+from audoformer.training.checkpoints import CheckpointSchedule, Trigger, read_state
 from audoformer.training.feeds import PixelFeed
 from audoformer.training.loop import Assess, Loop
 from audoformer.training.prepare import prepare_training
-from audoformer.training.run_folder import RunFolder
 
 
 class Phases:
@@ -33,7 +33,7 @@ class Phases:
         self._resumed = resumed
         self._started = started - (resumed["seconds"] if resumed else 0)
         self._reporter = reporter
-        self._pace = Pace()
+        self._schedule = CheckpointSchedule()
         self.backends: dict[str, Any] = {}
 
     @property
@@ -60,13 +60,13 @@ class Phases:
     def _log_distillation(self, line: dict[str, Any]) -> None:
         self._folder.log(line | {"event": "distil"})
 
-    def _save(self, phase: int, loop: Loop, occasion: Occasion) -> None:
-        if is_writer() and self._pace.is_due(occasion):
+    def _save(self, phase: int, loop: Loop, trigger: Trigger) -> None:
+        if is_writer() and self._schedule.is_due(trigger):
             facts = {
                 "inputs": self._inputs,
                 "phase": phase,
                 "step": loop.optimiser.steps,
                 "seconds": self.seconds,
             }
-            with self._pace.saving():
+            with self._schedule.saving():
                 self._folder.save_checkpoint(loop.state(), facts)

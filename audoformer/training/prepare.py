@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
+from audoformer.core.outputs import Outputs
 from audoformer.data.loaders import Loader, open_loader, require_loader
 from audoformer.errors import InputError, TrainingError, first_line
-from audoformer.methods.base import Method
-from audoformer.model.network import AudoFormer, Outputs
+from audoformer.methods.shared.base import Method
+from audoformer.model.network import AudoFormer
 from audoformer.reporting import Reporter
+from audoformer.runtime import hardware
+from audoformer.runtime.compiling import compile_encoder
+from audoformer.runtime.distributed import World
 from audoformer.settings import Settings
-from audoformer.training import hardware
-from audoformer.training.compiling import compile_encoder
-from audoformer.training.distributed import World
 from audoformer.training.feeds import PixelFeed, StateFeed
 from audoformer.training.loop import Log, Loop
 from audoformer.training.runner import Runner
@@ -88,7 +89,8 @@ def prepare_training(
     model.backbone.train_last(settings.train_blocks)
     model.adm_use = method.adm_use
     for module in method.frozen():
-        module.eval().requires_grad_(False)
+        if module is not None:
+            module.eval().requires_grad_(False)
     method.start()
 
     flops = _training_flops(method) / world.size
@@ -144,4 +146,4 @@ def _open_loader(
 def _training_flops(method: Method) -> float:
     backbone = method.model.backbone
     weights = sum(weight.numel() for weight in backbone.parameters() if weight.requires_grad)
-    return 6.0 * weights * backbone.tokens * len(method.trained) * method.epochs
+    return 6.0 * weights * backbone.tokens * len(method.train_indices) * method.epochs

@@ -3,22 +3,24 @@
 import inspect
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from audoformer.core.outputs import Outputs
 from audoformer.data.sampling import even_batches
 from audoformer.data.transfer import to_device
-from audoformer.methods.base import Step
+from audoformer.methods.shared.base import Step
 from audoformer.model.adm import Shard
-from audoformer.model.network import AudoFormer, Outputs
+from audoformer.model.network import AudoFormer
 from audoformer.reporting import Reporter
-from audoformer.training.compiling import Encode
-from audoformer.training.distributed import World
+from audoformer.runtime.compiling import Encode
+from audoformer.runtime.distributed import World
+from audoformer.runtime.hardware import autocast
 from audoformer.training.feeds import PixelFeed
-from audoformer.training.hardware import autocast
 
 
 class Batch(NamedTuple):
@@ -99,18 +101,23 @@ class Runner:
 
     def observe(self, indices: Tensor, reporter: Reporter) -> Outputs:
         """The outputs for these images in eval mode. Every module is left in the mode it was in."""
-        model = self.model
-        widths = (*(model.feature_width, len(model.classes)) * 2, model.backbone.pooled_width)
-        result = Outputs(*(torch.empty((len(indices), width), device=self.world.device) for width in widths))
-        modes, start = {module: module.training for module in model.modules()}, 0
-        model.eval()
-        for outputs in self.outputs(indices, reporter) if len(indices) else ():
-            for whole, part in zip(result, outputs, strict=True):
-                whole[start : start + len(part)] = part
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        batches = self.outputs(indices, reporter) if len(indices) else iter([self._no_outputs()])
+        first = next(batches)
+        result, start = first.map(lambda part: part.new_empty(len(indices), part.shape[1])), 0
+        for outputs in chain([first], batches):
+            for name, part in outputs.present().items():
+                getattr(result, name)[start : start + len(part)] = part
             start += len(outputs.logits)
         for module, training in modes.items():
             module.training = training
         return result
+
+    @torch.no_grad()
+    def _no_outputs(self) -> Outputs:
+        embeddings = torch.empty(0, self.model.backbone.embedding_width, device=self.world.device)
+        return Outputs(*self.model.classify(embeddings), None, None, embeddings)
 
     @torch.no_grad()
     def outputs(self, indices: Tensor, reporter: Reporter) -> Iterator[Outputs]:

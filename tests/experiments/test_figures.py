@@ -1,9 +1,9 @@
 import pytest
 import torch
+from audoformer.analysis import saliency
 from PIL import Image
 
 import audoformer
-from audoformer.analysis import saliency
 from audoformer.experiments.figures import figure
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from audoformer.core.centroids import CentroidLabeller, assign_to_centroids
 from audoformer.methods.audoformer import AudoFormerMethod
-from audoformer.methods.pseudo_labels import Labeller, assign_to_centroids
 from audoformer.settings import resolve
 from audoformer_kernels import cmk_mmd
 from tests.support import at_angles, outputs_of, step_on
@@ -14,7 +14,9 @@ from tests.support import at_angles, outputs_of, step_on
 
 def papers_method(count, **chosen):
     settings = resolve({"preset": "paper", "centroid_momentum": 0.0} | chosen)
-    return AudoFormerMethod(SimpleNamespace(classes=["a", "b"]), settings, torch.device("cpu"), count)
+    return AudoFormerMethod(
+        SimpleNamespace(classes=["a", "b"], adm=None), settings, torch.device("cpu"), count
+    )
 
 
 def sure_of(*labels):
@@ -56,7 +58,7 @@ def test_a_hard_image_takes_the_vote_of_its_easy_neighbours():
     # The last image is nearer to class 0's centroid, but the nearest easy image is of class 1.
     main, auxiliary = at_angles(0.0, 10, 60, 110, 120, 45), at_angles(0.0, 0, 90, 90, 90, 90)
     banks = outputs_of(main, sure_of(0, 0, 1, 1, 1, 0), auxiliary, sure_of(0, 0, 1, 1, 1, 1))
-    pseudo = Labeller(0.0, 5, 0.07, "auto")(banks)
+    pseudo = CentroidLabeller(0.0, 5, 0.07, "auto")(banks)
     assert pseudo.easy.tolist() == [True] * 5 + [False]
     assert pseudo.labels.tolist() == [0, 0, 1, 1, 1, 1]
 

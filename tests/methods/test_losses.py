@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from audoformer.methods.losses import both_cross_entropies, information_maximisation, self_distillation
-from audoformer.model.network import Outputs
+from audoformer.core.outputs import Outputs
+from audoformer.methods.shared.losses import both_cross_entropies, information_maximisation, self_distillation
 
 
 def logs(rows):
@@ -30,7 +30,7 @@ def test_information_maximisation_is_finite_for_a_class_nobody_predicts():
 
 
 def test_cross_entropy_of_both_heads_with_smoothing():
-    outputs = Outputs(None, logs([[0.8, 0.2]]), None, logs([[0.4, 0.6]]), None)
+    outputs = Outputs(None, logs([[0.8, 0.2]]), torch.zeros(1, 2), logs([[0.4, 0.6]]), None)
     expected = -0.95 * math.log(0.8 * 0.4) - 0.05 * math.log(0.2 * 0.6)
     assert both_cross_entropies(outputs, torch.tensor([0]), 0.1).item() == pytest.approx(expected)
 

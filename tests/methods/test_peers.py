@@ -8,26 +8,26 @@ import torch
 
 import audoformer
 from audoformer import InputError
+from audoformer.core.outputs import Outputs
 from audoformer.methods import ADAPTATIONS
-from audoformer.methods.base import Step
 from audoformer.methods.gsfda import MaskedSourceTraining
+from audoformer.methods.shared.base import Step
 from audoformer.methods.shot_plus_plus import confident_labels, mixmatch_targets, mixmatch_terms
 from audoformer.methods.source import SourceTraining
-from audoformer.model.network import Outputs
 from audoformer.settings import SETTINGS, Settings
 from tests.support import QUICK, at_angles, logged, outputs_of, step_on, tiny_model, weights
 
 CPU = torch.device("cpu")
 # Each image's chance of class 0. Their nearest other images are 1, 0, 3, 2, and the next 2, 2, 1, 1.
-CHANCES = [0.9, 0.4, 0.3, 0.1]
+PROBS = [0.9, 0.4, 0.3, 0.1]
 ANGLES = (0.0, 20, 70, 100)
 
 
-def logits_of(chances):
-    return torch.tensor([[chance, 1 - chance] for chance in chances]).log()
+def logits_of(probs):
+    return torch.tensor([[chance, 1 - chance] for chance in probs]).log()
 
 
-OUTPUTS = outputs_of(at_angles(*ANGLES), logits_of(CHANCES), at_angles(*ANGLES), logits_of(CHANCES))
+OUTPUTS = outputs_of(at_angles(*ANGLES), logits_of(PROBS), at_angles(*ANGLES), logits_of(PROBS))
 
 
 def entropy(chance):
@@ -35,10 +35,10 @@ def entropy(chance):
 
 
 def dot(first, second):
-    return CHANCES[first] * CHANCES[second] + (1 - CHANCES[first]) * (1 - CHANCES[second])
+    return PROBS[first] * PROBS[second] + (1 - PROBS[first]) * (1 - PROBS[second])
 
 
-IM = sum(map(entropy, CHANCES)) / 4 - entropy(sum(CHANCES) / 4)
+IM = sum(map(entropy, PROBS)) / 4 - entropy(sum(PROBS) / 4)
 # The second image lies with the first, so its centroid label overrules its own prediction.
 SHOT = IM - 0.3 * math.log(0.9 * 0.4 * 0.7 * 0.9) / 4
 
@@ -89,7 +89,7 @@ def masked(backbone):
 
 def test_gsfda(masked):
     pairs = [(0, 1), (0, 2), (1, 0), (1, 2), (2, 3), (2, 1), (3, 2), (3, 1)]
-    expected = -sum(math.log(dot(*pair)) for pair in pairs) / 4 - entropy(sum(CHANCES) / 4)
+    expected = -sum(math.log(dot(*pair)) for pair in pairs) / 4 - entropy(sum(PROBS) / 4)
     assert loss(refreshed("gsfda", masked[0])) == pytest.approx(expected, abs=1e-6)
 
 

@@ -55,7 +55,7 @@ def test_the_pooled_token_alone_is_timms(family, switch):
     if switch:
         setattr(backbone, switch, True)
     expected = with_gradients(by_hooks(backbone.vit, images, 0.5)[:1], backbone)
-    actual = with_gradients((backbone.pooled(images),), backbone)
+    actual = with_gradients((backbone.embed(images),), backbone)
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
 
 
@@ -67,7 +67,7 @@ def test_going_through_the_frozen_state_changes_nothing(family, blocks):
     assert state.shape[1:] == backbone.state_shape
     assert not state.requires_grad
     torch.testing.assert_close(backbone(state, from_state=True), backbone(images))
-    torch.testing.assert_close(backbone.pooled(state, from_state=True), backbone(images)[0])
+    torch.testing.assert_close(backbone.embed(state, from_state=True), backbone(images)[0])
 
 
 def test_the_last_mlp_sees_only_the_tokens_that_the_head_reads(backbone):

@@ -8,7 +8,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 from audoformer import InputError
-from audoformer.model.storage import new_model
+from audoformer.runs.storage import new_model
 from audoformer.settings import Settings
 from tests.support import CLASSES
 
@@ -139,6 +139,6 @@ def test_an_unreachable_hub_is_not_taken_for_a_missing_file(backbone, monkeypatc
             raise LocalEntryNotFoundError("check your connection")
         return backbone / file
 
-    monkeypatch.setattr("audoformer.model.model_files.hf_hub_download", download)
+    monkeypatch.setattr("audoformer.encoders.model_files.hf_hub_download", download)
     with pytest.raises(InputError, match="check your connection"):
         loaded("someone/vit", 32)

@@ -9,7 +9,7 @@ import timm
 import torch
 
 import audoformer
-from audoformer.model.storage import FORMAT_VERSION
+from audoformer.runs.storage import FORMAT_VERSION
 from tests.support import CLASSES, QUICK, predictions
 
 

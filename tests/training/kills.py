@@ -47,7 +47,7 @@ def finishes(folder: str, kill_at: int | None, moments: tuple[str, ...]) -> bool
 assert finishes("unbroken", None, ())
 draws = random.Random(0)
 for folder, moments, most in (
-    ("anywhere", ("loop.py", "refit.py", "optimiser.py"), 60),
+    ("anywhere", ("loop.py", "head.py", "optimiser.py"), 60),
     ("saving", ("files.py",), 14),
 ):
     kills = 0

@@ -8,11 +8,11 @@ import torch
 import audoformer
 from audoformer.data.loaders import open_loader
 from audoformer.data.preprocessing import Preprocessing
-from audoformer.model.storage import load_model
 from audoformer.reporting import Reporter
+from audoformer.runs.storage import load_model
+from audoformer.runtime import hardware
+from audoformer.runtime.distributed import World
 from audoformer.settings import Settings
-from audoformer.training import hardware
-from audoformer.training.distributed import World
 from audoformer.training.feeds import PixelFeed, StateFeed
 from audoformer.training.runner import Runner
 from tests.support import QUICK, assert_same_training, logged

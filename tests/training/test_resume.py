@@ -16,9 +16,9 @@ import torch
 import audoformer
 from audoformer import InputError, TrainingError
 from audoformer.methods import ADAPTATIONS
+from audoformer.runs.folder import read_summary
 from audoformer.training import checkpoints
 from audoformer.training.loop import Loop
-from audoformer.training.run_folder import read_summary
 from tests.support import QUICK, TINY, logged, weights
 
 ADAPT = "adapt --model {model} --data {target} --out {tmp}/o --batch-size 16 --device cpu --precision fp32"
@@ -226,11 +226,11 @@ def test_a_diverging_run_leaves_its_last_good_checkpoint(tmp_path, source_model,
 def test_costly_checkpoints_are_spaced_out(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(checkpoints.time, "perf_counter", lambda: now[0])
-    pace = checkpoints.Pace()
-    with pace.saving():
+    schedule = checkpoints.CheckpointSchedule()
+    with schedule.saving():
         now[0] += 1.25
     due = []
     for _ in range(3):
-        due.append([pace.is_due(occasion) for occasion in checkpoints.Occasion])
+        due.append([schedule.is_due(trigger) for trigger in checkpoints.Trigger])
         now[0] += 35
     assert due == [[True, False, False], [True, True, False], [True, True, True]]

@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import audoformer
 from audoformer.methods import ADAPTATIONS
 from audoformer.methods.source import SourceTraining
-from audoformer.model.storage import load_model
 from audoformer.reporting import Reporter
+from audoformer.runs.storage import load_model
+from audoformer.runtime.distributed import World
 from audoformer.settings import Settings
-from audoformer.training.distributed import World
 from audoformer.training.prepare import open_feed, prepare_training
 from tests.support import QUICK, assert_same_training, logged
 

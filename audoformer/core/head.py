@@ -1,0 +1,51 @@
+"""Fit the head to labels.
+
+The logits are a linear function of the embeddings, so this is a ridge-regularised logistic regression. It
+does in a fraction of a second what SGD needs hundreds of passes through the backbone for.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_ITERATIONS = 25
+_RIDGE = 0.1  # of the embeddings' mean variance
+_FLOOR = 0.01  # of their mean square, for embeddings that hardly vary
+_CLASSES_AT_FULL_RIDGE = 31  # with more, each has fewer of the images to outweigh it
+
+
+class HeadUpdate(NamedTuple):
+    """A change to a linear head, which leaves it linear."""
+
+    weight: Tensor
+    """[width, classes]"""
+    bias: Tensor
+    scale: float = 1.0
+
+    def apply(self, embeddings: Tensor, logits: Tensor) -> Tensor:
+        return self.scale * (logits + embeddings @ self.weight + self.bias)
+
+
+def fit_head(embeddings: Tensor, logits: Tensor, targets: Tensor, reach: Tensor | None = None) -> HeadUpdate:
+    """What moves `logits` towards the [N, classes] `targets`, by accelerated steps under a curvature bound.
+
+    `reach` is a basis of the changes to the logits that the head can make, if it cannot make them all.
+    """
+    mean = embeddings.mean(dim=0)
+    centred = embeddings - mean
+    covariance = centred.T @ centred / len(embeddings)
+    strength = _RIDGE * min(1, _CLASSES_AT_FULL_RIDGE / targets.shape[1])
+    ridge = strength * (covariance.diagonal().mean() + _FLOOR * embeddings.square().mean()) + 1e-12
+    inverse = torch.linalg.inv(covariance / 4 + ridge * torch.eye(len(mean), device=mean.device))
+    weight = last_weight = embeddings.new_zeros(len(mean), targets.shape[1])
+    bias = last_bias = embeddings.new_zeros(targets.shape[1])
+    for iteration in range(_ITERATIONS):
+        ahead = 1 + iteration / (iteration + 3)
+        trial_weight, trial_bias = last_weight.lerp(weight, ahead), last_bias.lerp(bias, ahead)
+        last_weight, last_bias = weight, bias
+        errors = targets - (logits + centred @ trial_weight + trial_bias).softmax(dim=1)
+        errors = errors if reach is None else errors @ reach @ reach.T
+        weight = trial_weight + inverse @ (centred.T @ errors / len(embeddings) - ridge * trial_weight)
+        bias = trial_bias + 2 * errors.mean(dim=0)
+    return HeadUpdate(weight, bias - mean @ weight)

@@ -1,0 +1,105 @@
+"""Which back ends will run on this machine, and why the others will not."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from PIL import Image
+
+from audoformer.data.loaders import dali_installed, dali_problem
+from audoformer.data.preprocessing import Preprocessing
+from audoformer.errors import first_line
+from audoformer.reporting import Reporter
+from audoformer.runtime import hardware
+from audoformer.settings import Settings
+from audoformer_kernels import augment, ema_norm, knn, knn_vote, mk_mmd, mmd
+
+USED, AVAILABLE, UNAVAILABLE = "default", "available", "unavailable"
+
+
+class Finding(NamedTuple):
+    part: str
+    backend: str
+    status: str
+    why: str = ""
+
+
+def diagnose(device_name: str) -> list[Finding]:
+    """Runs a small case on each back end."""
+    device = hardware.choose_device(device_name)
+    return [*_machine(device), *_ops(device), *_loaders(device), _compiler(device)]
+
+
+def _machine(device: torch.device) -> Iterator[Finding]:
+    precision = hardware.choose_precision("auto", device)
+    if device.type == "cuda":
+        yield Finding("device", str(device), USED, torch.cuda.get_device_name(device))
+        capability = "{}.{}".format(*torch.cuda.get_device_capability(device))
+        yield Finding("precision", precision, USED, f"compute capability {capability}")
+        return
+    yield Finding("device", "cpu", USED, f"{torch.get_num_threads()} threads")
+    if not torch.cuda.is_available():
+        why = "no GPU or driver was found" if torch.version.cuda else "this PyTorch was built without CUDA"
+        yield Finding("device", "cuda", UNAVAILABLE, why)
+    yield Finding(
+        "precision", precision, USED, "" if precision == "bf16" else "bf16 is slower without avx512_bf16"
+    )
+
+
+def _ops(device: torch.device) -> Iterator[Finding]:
+    rows, labels = torch.eye(8, device=device), torch.arange(8, device=device)
+    ops: list[tuple[str, Callable[[torch.device], str], tuple[str, ...], Callable[..., object] | None]] = [
+        ("mmd", mmd.resolve_backend, ("triton", "cpu", "reference"), partial(mk_mmd, rows, -rows)),
+        ("knn", knn.resolve_backend, ("faiss", "torch"), partial(knn_vote, rows, rows, labels, 8)),
+        ("attention capture", ema_norm.resolve_backend, ("triton", "reference"), None),
+        ("crop and normalise", augment.resolve_backend, ("triton", "reference"), None),
+    ]
+    for part, resolve, backends, attempt in ops:
+        reporter = Reporter(quiet=True)
+        with reporter.relaying_warnings():
+            chosen = resolve(device)
+        for position, backend in enumerate(backends):
+            if backend == chosen:
+                yield Finding(part, backend, USED)
+            elif backend == "triton" and device.type != "cuda":
+                yield Finding(part, backend, UNAVAILABLE, "needs a CUDA device")
+            else:
+                problem = _failure(partial(attempt, backend=backend)) if attempt else None
+                if position < backends.index(chosen):
+                    problem = problem or " ".join(reporter.warnings)
+                yield Finding(part, backend, UNAVAILABLE if problem else AVAILABLE, problem or "")
+
+
+def _loaders(device: torch.device) -> Iterator[Finding]:
+    budget = hardware.cache_budget(Settings(), device) / 2**30
+    yield Finding("loader", "memory", USED, f"where the images fit the cache of {budget:.1f} GiB")
+    problem: str | None = "not installed; it comes with the `gpu` extra"
+    if dali_installed():
+        with tempfile.TemporaryDirectory() as folder:
+            sample = Path(folder) / "sample.jpg"
+            Image.linear_gradient("L").convert("RGB").save(sample)
+            problem = dali_problem([sample], Preprocessing(56, (0.0,) * 3, (1.0,) * 3), device)
+    streams = "dali" if device.type == "cuda" and not problem else "torch"
+    for name, why in (("dali", problem), ("torch", None)):
+        status = UNAVAILABLE if why else USED if name == streams else AVAILABLE
+        yield Finding("loader", name, status, why or ("for larger sets" if name == streams else ""))
+
+
+def _compiler(device: torch.device) -> Finding:
+    if problem := _failure(lambda: torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))):
+        return Finding("compile", "inductor", UNAVAILABLE, problem)
+    if hardware.should_compile(Settings(), device, flops=math.inf):
+        return Finding("compile", "inductor", USED, "on long runs, with CUDA graphs")
+    return Finding("compile", "inductor", AVAILABLE, "with --compile")
+
+
+def _failure(attempt: Callable[[], object]) -> str | None:
+    try:
+        attempt()
+    except Exception as error:
+        return first_line(error)
+    return None

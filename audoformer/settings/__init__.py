@@ -1,0 +1,31 @@
+"""The settings, and how a job comes by their values."""
+
+from audoformer.settings.definitions import (
+    SETTINGS,
+    Job,
+    Settings,
+    described,
+    flag,
+    names_for,
+    shown,
+    value_type,
+)
+from audoformer.settings.resolving import DEMO, INHERITED, PRESETS, choose, deciding, given, resolve
+
+__all__ = [
+    "DEMO",
+    "INHERITED",
+    "PRESETS",
+    "SETTINGS",
+    "Job",
+    "Settings",
+    "choose",
+    "deciding",
+    "described",
+    "flag",
+    "given",
+    "names_for",
+    "resolve",
+    "shown",
+    "value_type",
+]

@@ -1,0 +1,255 @@
+"""Every setting, once: the flags, the config file's keys and the Python keywords all come from here."""
+
+import difflib
+import math
+import operator
+from dataclasses import Field, dataclass, field, fields
+from types import NoneType
+from typing import Any, Literal, get_args
+
+from audoformer.errors import InputError
+
+Job = Literal["source", "adapt", "predict", "open"]
+
+_SOURCE: tuple[Job, ...] = ("source",)
+_ADAPT: tuple[Job, ...] = ("adapt",)
+_TRAINING: tuple[Job, ...] = ("source", "adapt")
+_ALL: tuple[Job, ...] = ("source", "adapt", "predict")
+_BOUNDS = {"at least": operator.ge, "above": operator.gt, "below": operator.lt, "at most": operator.le}
+
+
+def _setting(default: Any, group: str, jobs: tuple[Job, ...], text: str, **rules: Any) -> Any:
+    return field(default=default, metadata={"group": group, "jobs": jobs, "help": text, **rules})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The resolved settings of one job. The defaults are the `default` preset."""
+
+    backbone: str = _setting(
+        "google/vit-base-patch16-224",
+        "Model",
+        (*_ALL, "open"),
+        "A ViT, DeiT or DINOv2: a timm name, a Hugging Face name or a folder. "
+        "Beside a --model that is a state dict, its architecture.",
+    )
+    image_size: int = _setting(
+        224,
+        "Model",
+        (*_ALL, "open"),
+        "Side of the model's input in pixels; the patch size must divide it.",
+        at_least=1,
+        at_most=2048,
+    )
+    train_blocks: int | None = _setting(
+        None,
+        "Model",
+        _TRAINING,
+        "Train only the last N blocks, which is far quicker, or `all`.",
+        at_least=0,
+        unset="all",
+        metavar="N|all",
+    )
+    classes: str | None = _setting(
+        None,
+        "Model",
+        ("adapt", "predict", "open"),
+        "A file that narrows the model's classes, and can rename and merge them.",
+        unset="all of them",
+        metavar="FILE",
+    )
+    attention_decay: float = _setting(
+        0.99, "Model", _SOURCE, "Decay of the moving average over the blocks' attention.", at_least=0, below=1
+    )
+
+    preset: str = _setting(
+        "default", "Training", _TRAINING, "The set of defaults.", choices=("default", "paper")
+    )
+    epochs: int = _setting(2, "Training", _ADAPT, "Passes over the target images.", at_least=1)
+    source_epochs: int = _setting(2, "Training", _SOURCE, "Passes over the source images.", at_least=1)
+    batch_size: int = _setting(
+        64, "Training", _ALL, "Images in a step, over all processes together.", at_least=1
+    )
+    seed: int = _setting(0, "Training", _TRAINING, "Seed of every random choice.", at_least=0, below=2**63)
+    flip: bool = _setting(
+        True, "Training", _TRAINING, "Mirror images at random. Turn it off for digits and text."
+    )
+    lr: float = _setting(1e-2, "Training", _TRAINING, "Learning rate of the new layers.", above=0)
+    backbone_lr_scale: float = _setting(
+        0.1, "Training", _TRAINING, "The backbone's share of that rate.", at_least=0
+    )
+    momentum: float = _setting(0.9, "Training", _TRAINING, "Nesterov momentum.", above=0, below=1)
+    weight_decay: float = _setting(1e-3, "Training", _TRAINING, "Weight decay.", at_least=0)
+    skip_bad: bool = _setting(
+        False, "Training", _ALL, "Leave out unreadable images, and list them, instead of stopping."
+    )
+    tensorboard: bool = _setting(False, "Training", _TRAINING, "Also log to RUN/tensorboard.")
+
+    method: str = _setting(
+        "audoformer",
+        "Method",
+        _TRAINING,
+        "audoformer, im, shot, shot++, gsfda or aad. Only gsfda changes the source stage.",
+    )
+    adm: bool = _setting(True, "Method", _SOURCE, "Train the auxiliary domain module.")
+    label_smoothing: float = _setting(
+        0.1, "Method", _SOURCE, "Label smoothing in the source stage.", at_least=0, below=1
+    )
+    holdout: float = _setting(
+        0.1,
+        "Method",
+        _SOURCE,
+        "Share of each source class kept back to choose the checkpoint.",
+        at_least=0,
+        below=1,
+    )
+    source_refit: bool = _setting(
+        True, "Method", _SOURCE, "After each epoch, fit the head afresh to the images' embeddings."
+    )
+    class_shares: str = _setting(
+        "auto",
+        "Method",
+        _ADAPT,
+        "The target's class shares: equal, a file that states them, or auto to find out.",
+        metavar="auto|equal|FILE",
+    )
+    pseudo_labels: str = _setting(
+        "graph",
+        "Method",
+        _ADAPT,
+        "Label by the neighbour graph, or by the paper's centroids and vote.",
+        choices=("graph", "centroids"),
+    )
+    refit: bool = _setting(True, "Method", _ADAPT, "Fit the head to the pseudo-labels at each refresh.")
+    adm_loss: bool = _setting(
+        False, "Method", _ADAPT, "Run the ADM in every step, and apply the pseudo-label loss to it too."
+    )
+    distil_epochs: int = _setting(
+        2, "Method", _ADAPT, "Passes that distil an ADM for a model that has none.", at_least=1
+    )
+    alpha: float = _setting(0.3, "Method", _ADAPT, "Weight of the pseudo-label loss.", at_least=0)
+    beta: float = _setting(0.1, "Method", _ADAPT, "Weight of the conditional MMD.", at_least=0)
+    centroid_momentum: float = _setting(
+        0.0, "Method", _ADAPT, "Share of the previous centroids kept at a refresh.", at_least=0, below=1
+    )
+    neighbours: int | None = _setting(
+        None,
+        "Method",
+        _ADAPT,
+        "Nearest images that an image consults.",
+        at_least=1,
+        at_most=2048,
+        unset="the method's",
+    )
+    temperature: float = _setting(0.07, "Method", _ADAPT, "Temperature of the centroids' vote.", above=0)
+    easy_samples: int = _setting(
+        512, "Method", _ADAPT, "Easy features drawn from the bank for each step's MMD.", at_least=1
+    )
+
+    device: str = _setting("auto", "Speed", _ALL, "cpu, cuda or cuda:N; auto takes a GPU if there is one.")
+    precision: str = _setting(
+        "auto",
+        "Speed",
+        _ALL,
+        "Precision of the backbone; auto goes by the hardware.",
+        choices=("auto", "fp32", "bf16", "fp16"),
+    )
+    compile: bool | None = _setting(None, "Speed", _TRAINING, "Use torch.compile.", unset="on long GPU runs")
+    loader: str = _setting(
+        "auto", "Speed", _ALL, "How images reach the device.", choices=("auto", "torch", "dali", "memory")
+    )
+    knn: str = _setting(
+        "auto", "Speed", _ADAPT, "Back end of the neighbour search.", choices=("auto", "torch", "faiss")
+    )
+    cached_views: int = _setting(
+        1,
+        "Speed",
+        _TRAINING,
+        "With --train-blocks, run the frozen blocks once on this many fixed views of each image; "
+        "0 draws a new view every epoch.",
+        at_least=0,
+    )
+    live_banks: bool = _setting(
+        True, "Speed", _ADAPT, "Relabel from features saved during training, not from a pass of their own."
+    )
+    cache_gib: float | None = _setting(
+        None,
+        "Speed",
+        _TRAINING,
+        "Memory for decoded images and cached views; the rest is streamed.",
+        at_least=0,
+        unset="a third of the device's",
+    )
+    cache_dir: str | None = _setting(
+        None,
+        "Speed",
+        _TRAINING,
+        "A folder that keeps cached views for later runs on the same images.",
+        unset="none",
+        metavar="DIR",
+    )
+    grad_checkpoint: bool = _setting(
+        False, "Speed", _TRAINING, "Recompute activations in the backward pass, to fit a small card."
+    )
+    reference: bool = _setting(False, "Speed", _ALL, "Plain eager fp32 PyTorch everywhere, with no caching.")
+
+
+SETTINGS: dict[str, Field[Any]] = {setting.name: setting for setting in fields(Settings)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def described(name: str) -> str:
+    rules = SETTINGS[name].metadata
+    return str(rules["help"]) + (f" One of: {', '.join(rules['choices'])}." if "choices" in rules else "")
+
+
+def shown(name: str, value: Any) -> str:
+    return str(SETTINGS[name].metadata["unset"] if value is None else value)
+
+
+def value_type(name: str) -> type:
+    """The type of a setting when it is set."""
+    declared: Any = SETTINGS[name].type
+    return next(kind for kind in get_args(declared) or (declared,) if kind is not NoneType)
+
+
+def names_for(*jobs: Job) -> list[str]:
+    return [name for name, setting in SETTINGS.items() if set(jobs) & set(setting.metadata["jobs"])]
+
+
+def checked(name: str, value: Any) -> Any:
+    """`value` in the setting's own type, if the setting can take it."""
+    if name not in SETTINGS:
+        close = difflib.get_close_matches(name, SETTINGS, n=1)
+        raise InputError(f"There is no setting '{name}'." + (f" Did you mean '{close[0]}'?" if close else ""))
+    rules = SETTINGS[name].metadata
+    if (value is None and "unset" in rules) or (name, value) == ("train_blocks", "all"):
+        return None
+    value = _converted(name, value)
+    if "choices" in rules or name in ("method", "device"):
+        value = value.lower()
+    if "choices" in rules and value not in rules["choices"]:
+        raise InputError(f"{flag(name)} must be one of {', '.join(rules['choices'])}, not '{value}'.")
+    for words, holds in _BOUNDS.items():
+        bound = rules.get(words.replace(" ", "_"))
+        if bound is not None and not holds(value, bound):
+            raise InputError(f"{flag(name)} must be {words} {bound}, not {value}.")
+    return value
+
+
+def _converted(name: str, value: Any) -> Any:
+    kind = value_type(name)
+    try:
+        if isinstance(value, bool) != (kind is bool) or isinstance(value, list | dict | None):
+            raise TypeError
+        # Through text, because YAML reads 1e-3 as a string and int() would cut 2.5 to 2.
+        converted = value if kind is bool else kind(str(value))
+        if kind is float and not math.isfinite(converted):
+            raise ValueError
+    except (TypeError, ValueError):
+        wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[kind]
+        raise InputError(f"{flag(name)} must be {wanted}, not {value!r}.") from None
+    return converted

@@ -1,0 +1,98 @@
+"""Which value a setting takes: the user's, the model's or the preset's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from audoformer.errors import InputError
+from audoformer.settings.config_file import read_config
+from audoformer.settings.definitions import Job, Settings, checked, flag, names_for
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "paper": {
+        "epochs": 100,
+        "source_epochs": 100,
+        "attention_decay": 0.01,
+        "source_refit": False,
+        "class_shares": "equal",
+        "pseudo_labels": "centroids",
+        "refit": False,
+        "adm_loss": True,
+        "centroid_momentum": 0.99,
+        "cached_views": 0,
+        "live_banks": False,
+    },
+}
+# What `adapt` takes from its model unless told otherwise.
+INHERITED = ("backbone", "image_size", "train_blocks", "flip")
+# These change how a run goes, and not what it computes.
+_INCIDENTAL = {
+    "device",
+    "compile",
+    "loader",
+    "knn",
+    "cache_gib",
+    "cache_dir",
+    "grad_checkpoint",
+    "tensorboard",
+}
+DEMO: dict[str, Any] = {
+    "backbone": "facebook/dinov2-small",
+    "image_size": 56,
+    "train_blocks": 4,
+    "flip": False,
+    "source_epochs": 4,
+    "epochs": 4,
+}
+_REFERENCE: dict[str, Any] = {
+    "precision": "fp32",
+    "compile": False,
+    "loader": "torch",
+    "knn": "auto",
+    "cached_views": 0,
+    "live_banks": False,
+    "cache_dir": None,
+}
+
+
+def deciding(settings: Settings, job: Job) -> dict[str, Any]:
+    """The settings that this job's result depends on."""
+    return {name: getattr(settings, name) for name in names_for(job) if name not in _INCIDENTAL}
+
+
+def given(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """None stands for a setting that was left out."""
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def choose(settings: Mapping[str, Any], config: str | Path | None, *jobs: Job) -> dict[str, Any]:
+    """What the user asked for: keywords over the config file.
+
+    A keyword that none of the jobs reads is an error. A file may serve several commands, so its other
+    keys are checked and dropped.
+    """
+    used = names_for(*jobs)
+    keywords = {name: checked(name, value) for name, value in given(settings).items()}
+    from_file = read_config(Path(config).expanduser()) if config is not None else {}
+    if jobs == ("source",):
+        if "epochs" in keywords and "source_epochs" in keywords:
+            raise InputError("`epochs` means `source_epochs` here: give only one of them.")
+        for layer in (keywords, from_file):
+            if "epochs" in layer:
+                layer.setdefault("source_epochs", layer.pop("epochs"))
+    for name in keywords:
+        if name not in used:
+            raise InputError(f"{flag(name)} has no effect on this command.")
+    return {name: value for name, value in (from_file | keywords).items() if name in used}
+
+
+def resolve(chosen: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> Settings:
+    """Lay the user's choices over what a model hands down, and that over the preset."""
+    values = {**PRESETS[chosen.get("preset", "default")], **(inherited or {}), **chosen}
+    if chosen.get("reference"):
+        for name, plain in _REFERENCE.items():
+            if chosen.get(name, plain) not in (plain, "auto"):
+                raise InputError(f"--reference runs plain PyTorch, so it cannot go with {flag(name)}.")
+        values |= _REFERENCE
+    return Settings(**values)
