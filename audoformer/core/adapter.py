@@ -23,7 +23,7 @@ class Adapter:
     def fit(self, embeddings: Any, logits: Any) -> Self:
         evidence = Evidence(*(torch.as_tensor(part).float() for part in (embeddings, logits)))
         labeller = Labeller(self.class_shares, NEIGHBOURS, knn.resolve_backend(evidence.logits.device))
-        self.labels_, _, self._head = labeller(evidence)
+        self.labels_, _, self._head, _ = labeller(evidence)
         fitted = self._head.apply(evidence.embeddings, evidence.logits)
         self.probabilities_ = fitted.softmax(dim=1)
         before, after = (

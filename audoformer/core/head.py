@@ -27,14 +27,22 @@ class HeadUpdate(NamedTuple):
         return self.scale * (logits + embeddings @ self.weight + self.bias)
 
 
-def fit_head(embeddings: Tensor, logits: Tensor, targets: Tensor, reach: Tensor | None = None) -> HeadUpdate:
+def fit_head(
+    embeddings: Tensor,
+    logits: Tensor,
+    targets: Tensor,
+    reach: Tensor | None = None,
+    weights: Tensor | None = None,
+) -> HeadUpdate:
     """What moves `logits` towards the [N, classes] `targets`, by accelerated steps under a curvature bound.
 
     `reach` is a basis of the changes to the logits that the head can make, if it cannot make them all.
+    `weights` say how much each row counts.
     """
-    mean = embeddings.mean(dim=0)
+    counts = embeddings.new_ones(len(embeddings), 1) if weights is None else weights[:, None] / weights.mean()
+    mean = (counts * embeddings).mean(dim=0)
     centred = embeddings - mean
-    covariance = centred.T @ centred / len(embeddings)
+    covariance = centred.T @ (counts * centred) / len(embeddings)
     strength = _RIDGE * min(1, _CLASSES_AT_FULL_RIDGE / targets.shape[1])
     ridge = strength * (covariance.diagonal().mean() + _FLOOR * embeddings.square().mean()) + 1e-12
     inverse = torch.linalg.inv(covariance / 4 + ridge * torch.eye(len(mean), device=mean.device))
@@ -44,7 +52,7 @@ def fit_head(embeddings: Tensor, logits: Tensor, targets: Tensor, reach: Tensor 
         ahead = 1 + iteration / (iteration + 3)
         trial_weight, trial_bias = last_weight.lerp(weight, ahead), last_bias.lerp(bias, ahead)
         last_weight, last_bias = weight, bias
-        errors = targets - (logits + centred @ trial_weight + trial_bias).softmax(dim=1)
+        errors = counts * (targets - (logits + centred @ trial_weight + trial_bias).softmax(dim=1))
         errors = errors if reach is None else errors @ reach @ reach.T
         weight = trial_weight + inverse @ (centred.T @ errors / len(embeddings) - ridge * trial_weight)
         bias = trial_bias + 2 * errors.mean(dim=0)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from audoformer.core.centroids import assign_to_centroids
+from audoformer.core.evidence import Evidence
 from audoformer.core.graph import Graph
 from audoformer.core.outputs import Outputs
 from audoformer.core.propagation import effective_classes, fits_uniform_prior
@@ -43,7 +44,13 @@ def measure(before: Outputs, now: Outputs) -> dict[str, Any]:
 
 
 def examine(
-    before: Outputs, after: Outputs, assumption: str, tested: bool = False
+    before: Outputs,
+    after: Outputs,
+    assumption: str,
+    tested: bool = False,
+    *,
+    evidence: Evidence | None = None,
+    weights: Tensor | None = None,
 ) -> tuple[dict[str, Any], str | None]:
     """The summary's `health`, and a warning if there is cause for one.
 
@@ -60,6 +67,7 @@ def examine(
     }
     skewed = assumption == "equal" and not tested and not fits_uniform_prior(graph, old)
     health["verdict"], reason = judge(health, skewed)
+    health |= {"reasons": [reason] if reason else [], "next_step": _ADVICE if reason else ""}
     return health, reason and f"{reason} {_ADVICE}"
 
 

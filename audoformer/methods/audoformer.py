@@ -112,7 +112,7 @@ class AudoFormerMethod(Adaptation):
         papers = centroids(banks) if settings.pseudo_labels == "centroids" else None
         reach = reachable_logits(self.model) if settings.refit else None
         evidence = Evidence(banks.embeddings, banks.logits, **self.evidence)
-        self.labels, self.class_prior, head = labeller(evidence, papers.labels if papers else None, reach)
+        self.labels, self.class_prior, head, _ = labeller(evidence, papers.labels if papers else None, reach)
         self.easy = papers.easy if papers else self.labels == centroids.second_opinion(banks)
         self.easy_rows = self.easy.nonzero()[:, 0]
         if settings.refit:
