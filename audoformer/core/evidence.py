@@ -12,3 +12,9 @@ class Evidence(NamedTuple):
     guide_logits: Tensor | None = None
     labels: Tensor | None = None
     """The true classes that the user gave, and -1 for the other images."""
+
+    def present(self) -> dict[str, Tensor]:
+        return {name: part for name, part in self._asdict().items() if part is not None}
+
+    def rows(self, chosen: Tensor) -> "Evidence":
+        return Evidence(**{name: part[chosen] for name, part in self.present().items()})
