@@ -18,6 +18,29 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+def _card(triton):
+    if torch.cuda.is_available():
+        yield torch.device("cuda", 0)
+    else:
+        from tests.simulated_card import simulated_card
+
+        with simulated_card(triton) as device:
+            yield device
+
+
+@pytest.fixture
+def card():
+    """The device `cuda:0`: a real card if there is one, and otherwise the simulated one, less Triton."""
+    yield from _card(triton=False)
+
+
+@pytest.fixture
+def card_with_triton():
+    """As `card`, but `auto` takes the Triton kernels. Their interpreter is slow: keep the case tiny."""
+    pytest.importorskip("triton")
+    yield from _card(triton=True)
+
+
 @pytest.fixture(scope="session")
 def backbone(tmp_path_factory):
     from tests.support import write_backbone
