@@ -12,6 +12,8 @@ from torch import Tensor
 _ITERATIONS = 25
 _RIDGE = 0.1  # of the embeddings' mean variance
 _FLOOR = 0.01  # of their mean square, for embeddings that hardly vary
+_ANCHORED_FLOOR = 3.0  # the same, under a full anchor
+_ANCHORED_BIAS = 0.5  # the ridge on the bias, under a full anchor
 _CLASSES_AT_FULL_RIDGE = 31  # with more, each has fewer of the images to outweigh it
 
 
@@ -33,18 +35,22 @@ def fit_head(
     targets: Tensor,
     reach: Tensor | None = None,
     weights: Tensor | None = None,
+    anchor: float = 0.0,
 ) -> HeadUpdate:
     """What moves `logits` towards the [N, classes] `targets`, by accelerated steps under a curvature bound.
 
     `reach` is a basis of the changes to the logits that the head can make, if it cannot make them all.
-    `weights` say how much each row counts.
+    `weights` say how much each row counts. An `anchor`, from 0 to 1, holds back the changes that would reach
+    images unlike these: the bias, and weights that are large for the embeddings' own size.
     """
     counts = embeddings.new_ones(len(embeddings), 1) if weights is None else weights[:, None] / weights.mean()
     mean = (counts * embeddings).mean(dim=0)
     centred = embeddings - mean
     covariance = centred.T @ (counts * centred) / len(embeddings)
     strength = _RIDGE * min(1, _CLASSES_AT_FULL_RIDGE / targets.shape[1])
-    ridge = strength * (covariance.diagonal().mean() + _FLOOR * embeddings.square().mean()) + 1e-12
+    floor = (_FLOOR + _ANCHORED_FLOOR * anchor) * embeddings.square().mean()
+    ridge = strength * (covariance.diagonal().mean() + floor) + 1e-12
+    bias_ridge = _ANCHORED_BIAS * anchor
     inverse = torch.linalg.inv(covariance / 4 + ridge * torch.eye(len(mean), device=mean.device))
     weight = last_weight = embeddings.new_zeros(len(mean), targets.shape[1])
     bias = last_bias = embeddings.new_zeros(targets.shape[1])
@@ -55,5 +61,5 @@ def fit_head(
         errors = counts * (targets - (logits + centred @ trial_weight + trial_bias).softmax(dim=1))
         errors = errors if reach is None else errors @ reach @ reach.T
         weight = trial_weight + inverse @ (centred.T @ errors / len(embeddings) - ridge * trial_weight)
-        bias = trial_bias + 2 * errors.mean(dim=0)
+        bias = trial_bias + (errors.mean(dim=0) - bias_ridge * trial_bias) / (0.5 + bias_ridge)
     return HeadUpdate(weight, bias - mean @ weight)

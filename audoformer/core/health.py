@@ -51,6 +51,7 @@ def examine(
     *,
     evidence: Evidence | None = None,
     weights: Tensor | None = None,
+    seed: int = 0,
 ) -> tuple[dict[str, Any], str | None]:
     """The summary's `health`, and a warning if there is cause for one.
 

@@ -5,16 +5,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from audoformer.core import anchoring, calibration, propagation
+from audoformer.core.copies import Copies, graph_of_originals
 from audoformer.core.evidence import Evidence
 from audoformer.core.graph import Graph
 from audoformer.core.head import HeadUpdate, fit_head
-from audoformer.core.propagation import cautious_probs, clustered_probs, fits_uniform_prior, is_in_domain
 
 NEIGHBOURS = 5
-_SMOOTHING = 0.1
+_SURE = 0.8  # the probability from which an image is evidence that its class is present
+_SETTLING_ANCHOR = 0.8  # a head that is anchored more than this is labelled for only once
 
 
 class Labelling(NamedTuple):
@@ -22,6 +23,27 @@ class Labelling(NamedTuple):
     class_prior: Tensor
     head: HeadUpdate
     probs: Tensor
+    """The graph's soft labels."""
+    targets: Tensor
+    """What the head was fitted to."""
+    freedom: float
+    """From 0, where the targets are the least change to the original model's probs, to 1."""
+
+
+class _Nodes(NamedTuple):
+    """The rows that take part, with each group of near copies as one node of a graph."""
+
+    graph: Graph
+    rows: Tensor
+    copies: Copies
+    given: Tensor | None
+    """The nodes' true labels."""
+
+    def pooled(self, values: Tensor) -> Tensor:
+        return self.copies.mean(values[self.rows])
+
+    def written_into(self, values: Tensor, of_nodes: Tensor) -> Tensor:
+        return values.index_copy(0, self.rows, of_nodes[self.copies.groups])
 
 
 @dataclass
@@ -33,8 +55,11 @@ class Labeller:
     neighbours: int
     knn_backend: str
     state: dict[str, Tensor] = field(default_factory=dict)
-    """`class_prior`; the unadapted model's `first_logits`, where the prior is estimated; and its
-    predictions as `settled`, where the images are in its domain."""
+    """`class_prior`, the model's `original_logits` and the labels' `expected_accuracy`. With an estimated
+    prior the `first_logits` that were spread, and with another the `first_probs` and the `cluster_trust`.
+    Labels that are not to change again are `settled`, with the head's `settled_probs`."""
+    plain: bool = False
+    """The bare propagation: no blend, no anchor, and copies count singly."""
 
     @property
     def assumption(self) -> str:
@@ -61,40 +86,124 @@ class Labeller:
         """`labels` from another rule, such as the paper's centroids, take the place of the graph's.
 
         The graph joins the `spaces` and spreads the `logits`; by default both are the model's own.
-        Rows whose `weights` are 0 take no part.
+        Rows whose `weights` are 0 take no part. A `calibrated` head is not one to go on training from.
         """
         state, classes = self.state, evidence.logits.shape[1]
         logits = evidence.logits if logits is None else logits
         weights = logits.new_ones(len(logits)) if weights is None else weights.to(logits)
-        first, rows = not state, weights > 0
-        given = torch.full_like(rows, -1, dtype=torch.long) if evidence.labels is None else evidence.labels
-        logits = logits.where(given[:, None] < 0, 10.0 * F.one_hot(given.clamp(min=0), classes))
-        labels = state.get("settled") if labels is None else labels
-        if labels is None or (first and self.tests_prior):
-            kept = [space[rows] for space in spaces or [evidence.embeddings]]
-            graph = Graph(kept, classes, self.neighbours, self.knn_backend, space_weights)
+        weights = weights if weights.any() else torch.ones_like(weights)
+        rows, first = weights.nonzero()[:, 0], not state
         if first:
             stated = self.class_shares
             state["class_prior"] = (
                 stated.to(logits) if isinstance(stated, Tensor) else logits.new_full((classes,), 1 / classes)
             )
-            if self.tests_prior and not fits_uniform_prior(graph, logits[rows]):
-                state["first_logits"] = logits.clone()
-        probs = logits.softmax(dim=1)
-        if labels is None:
-            prior, own = state["class_prior"], logits.argmax(dim=1)
-            if "first_logits" in state:
-                probs[rows] = cautious_probs(graph, state["first_logits"][rows])
-            else:
-                probs[rows] = clustered_probs(graph, logits[rows], prior)
-            labels = probs.argmax(dim=1)
-            if first and prior[own].all() and is_in_domain(graph, logits[rows], labels[rows]):
-                labels = state["settled"] = own
-        labels = labels.where(given < 0, given)
-        one_hot = torch.zeros_like(logits).scatter_(1, labels[:, None], 1.0)
+        if "original_logits" not in state and not self.plain:
+            state["original_logits"] = evidence.logits.clone()
+
+        labels = state.get("settled") if labels is None else labels
+        if (
+            labels is None
+            or (calibrated and "settled_probs" not in state)
+            or (first and (self.tests_prior or not self.plain))
+        ):
+            nodes = self._nodes(spaces or [evidence.embeddings], space_weights, rows, evidence)
+            labels, probs = self._from_graph(nodes, logits, labels, first)
+            weights = nodes.written_into(weights, 1 / nodes.copies.sizes.to(weights)) * weights
+        else:
+            probs = _one_hot(labels, logits)
+        if evidence.labels is not None:
+            labels = labels.where(evidence.labels < 0, evidence.labels)
+        counts = weights @ _one_hot(labels, logits)
         if "first_logits" in state:
-            state["class_prior"] = one_hot[rows].mean(dim=0)
-        targets = one_hot.lerp(one_hot.mean(dim=1, keepdim=True), _SMOOTHING)
-        head = fit_head(evidence.embeddings, evidence.logits, targets, reach, weights)
-        labels = labels.where(rows, head.apply(evidence.embeddings, evidence.logits).argmax(dim=1))
-        return Labelling(labels, state["class_prior"], head, probs)
+            state["class_prior"] = counts / counts.sum()
+
+        freedom = self._freedom(labels, probs, weights, counts)
+        if "settled_probs" in state:
+            targets, anchor = state["settled_probs"], 0.0
+        else:
+            original = state.get("original_logits", logits)
+            targets, anchor = anchoring.anchored_targets(original, probs, labels, freedom), 1 - freedom
+        head = fit_head(evidence.embeddings, evidence.logits, targets, reach, weights, anchor)
+        fitted = head.apply(evidence.embeddings, evidence.logits)
+        if anchor > _SETTLING_ANCHOR:  # each further fit would drag the anchor a little further
+            targets = fitted.softmax(dim=1)
+            state.update(settled=labels, settled_probs=targets)
+        if calibrated:
+            scale = calibration.scale_for(fitted[rows], float(state["expected_accuracy"]))
+            head = head._replace(scale=scale ** anchoring.density(counts) ** 2)
+        labels = labels.where(weights > 0, fitted.argmax(dim=1))
+        return Labelling(labels, state["class_prior"], head, probs, targets, freedom)
+
+    def _freedom(self, labels: Tensor, probs: Tensor, weights: Tensor, counts: Tensor) -> float:
+        if self.plain:
+            return 1.0
+        if "settled" in self.state:
+            return 0.0
+        if "first_logits" in self.state:  # a class's images may all be mistakes, but seldom sure ones
+            counts = (weights * (probs.amax(dim=1) > _SURE)) @ _one_hot(labels, probs)
+        return anchoring.coverage(counts)
+
+    def _nodes(
+        self, spaces: Sequence[Tensor], weights: Sequence[float] | None, rows: Tensor, evidence: Evidence
+    ) -> _Nodes:
+        spaces = [space if len(rows) == len(space) else space[rows] for space in spaces]
+        graph, copies = graph_of_originals(
+            spaces, evidence.logits.shape[1], self.neighbours, self.knn_backend, weights, not self.plain
+        )
+        given = None if evidence.labels is None else copies.label(evidence.labels[rows])
+        return _Nodes(graph, rows, copies, given)
+
+    def _from_graph(
+        self, nodes: _Nodes, logits: Tensor, labels: Tensor | None, first: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Every row's label, unless it has one, and its probs."""
+        state, graph, pooled = self.state, nodes.graph, nodes.pooled(logits)
+        own, prior, clustered = logits.argmax(dim=1), state["class_prior"], None
+        if first and self.tests_prior:
+            clustered = propagation.clustered_probs(graph, pooled, prior, nodes.given)
+            if not propagation.fits_uniform_prior(graph, pooled, clustered):
+                state["first_logits"] = logits.clone()
+        if labels is None:
+            probs = self._propagated(nodes, pooled, clustered)
+            if first and prior[own].all() and propagation.is_in_domain(graph, pooled, probs.argmax(dim=1)):
+                labels = state["settled"] = own
+        else:
+            probs = propagation.cautious_probs(graph, pooled, nodes.given)
+        every_row = nodes.written_into(logits.softmax(dim=1), probs)
+        labels = every_row.argmax(dim=1) if labels is None else labels
+        if "cluster_trust" in state:
+            state.setdefault("first_probs", every_row)
+        # Training makes the graph and the model agree with the labels, right or wrong: only the first counts.
+        if "expected_accuracy" not in state:
+            expected = calibration.expected_accuracy(
+                graph, pooled, probs, nodes.copies.label(labels[nodes.rows])
+            )
+            state["expected_accuracy"] = logits.new_tensor(expected)
+        return labels, every_row
+
+    def _propagated(self, nodes: _Nodes, logits: Tensor, clustered: Tensor | None) -> Tensor:
+        state, graph, given = self.state, nodes.graph, nodes.given
+        if "first_logits" in state:
+            logits = nodes.pooled(state["first_logits"])
+            probs = propagation.cautious_probs(graph, logits, given)
+        else:
+            if clustered is None:
+                clustered = propagation.clustered_probs(graph, logits, state["class_prior"], given)
+            if self.plain:
+                return clustered
+            if "first_probs" in state:
+                return nodes.pooled(state["first_probs"]).lerp(clustered, float(state["cluster_trust"]))
+            probs, trust = propagation.blended_probs(graph, logits, state["class_prior"], clustered, given)
+            state["cluster_trust"] = logits.new_tensor(trust)
+        if self.plain:
+            return probs
+        # Among a few images of each class, the nearest are too often of another.
+        unaided = propagation.unaided_probs(
+            logits, state["class_prior"] if "cluster_trust" in state else None
+        )
+        return unaided.lerp(probs, anchoring.density(logits.argmax(dim=1).bincount()))
+
+
+def _one_hot(labels: Tensor, like: Tensor) -> Tensor:
+    return torch.zeros_like(like).scatter_(1, labels[:, None], 1.0)

@@ -7,49 +7,82 @@ from torch import Tensor
 
 from audoformer.core.graph import Graph
 
-_SHARPENING = 2.0
-_CAUTIOUS_SPREAD = 0.7
-_SPREAD = 0.85
-_ROUNDS = 4
-_TRUST = 0.15
-_CENTROID_WEIGHT = 40.0
-_BALANCING = 0.5  # 1 would force the shares, and 0 ignore them
+_SHARPENING = 2.0  # on the model's logits, so that its sure images outweigh its unsure ones
+_CAUTIOUS_SPREAD = 0.7  # the share of an image's probs that comes from its neighbours
+_SPREAD = 0.85  # the same, while clustering
+_ROUNDS = 4  # of clustering; with more, clusters drift away from their names
+_TRUST = 0.15  # the weight of logits whose predictions ignore the graph
+_CENTROID_WEIGHT = 40.0  # turns a cosine to a centroid into a logit
+_BALANCING = 0.5  # 1 would force the prior, and 0 ignore it
 _BALANCING_STEPS = 10
-_LEAST_EVENNESS = 0.88
-_COHERENCE_SLACK = 0.005
-_FEW_DOUBTS = 0.2
-_COHERENT = 0.8
-_SAME_SPREAD = 0.1
+_STANDARD_SPREAD = 3.0  # the standard deviation that debiased logits are given
+_HALF_TRUSTED_EXCHANGES = 0.13  # the share of exchanged labels at which the clusters get half the weight
+_LEAST_EVENNESS = 0.88  # of the classes: the effective number that counts as even
+_COHERENCE_SLACK = 0.005  # a loss of coherence that is noise
+_FEW_DOUBTS = 0.2  # the most images that may lie near a boundary, for a model in its domain
+_COHERENT = 0.8  # and the least coherence of its predictions
+_SAME_SPREAD = 0.1  # and the most that relabelling may change their effective number of classes
 _TINY = 1e-12
 
 
-def cautious_probs(graph: Graph, logits: Tensor) -> Tensor:
-    """The model's own probs, smoothed over the graph. It assumes nothing of the shares."""
-    return graph.propagate((_SHARPENING * logits).softmax(dim=1), _CAUTIOUS_SPREAD)
+def unaided_probs(logits: Tensor, prior: Tensor | None = None) -> Tensor:
+    """The model's own probs, sharpened."""
+    return (_SHARPENING * logits + (0.0 if prior is None else prior.log())).softmax(dim=1)
 
 
-def clustered_probs(graph: Graph, logits: Tensor, shares: Tensor) -> Tensor:
-    """Soft clustering around class centroids, led by the model's probs and pulled towards `shares`.
+def cautious_probs(graph: Graph, logits: Tensor, given: Tensor | None = None) -> Tensor:
+    """The model's own probs, smoothed over the graph. It assumes nothing of the prior.
+
+    Here and below, `given` holds the true labels that are known, and -1 for the other images.
+    """
+    return _spread(graph, unaided_probs(logits), _CAUTIOUS_SPREAD, given)
+
+
+def clustered_probs(graph: Graph, logits: Tensor, prior: Tensor, given: Tensor | None = None) -> Tensor:
+    """Soft clustering around class centroids, led by the model's probs and pulled towards `prior`.
 
     It corrects far more than `cautious_probs`, but gives a class that is absent a part of another's images.
     """
     # A model whose predictions already follow the graph is seldom wrong, and is seldom overruled.
-    evidence = _TRUST / (1.01 - graph.coherence(logits.argmax(dim=1))) * logits + shares.log()
-    probs = graph.propagate((_SHARPENING * logits + shares.log()).softmax(dim=1), _SPREAD)
+    evidence = _TRUST / (1.01 - graph.coherence(logits.argmax(dim=1))) * logits + prior.log()
+    probs = _spread(graph, unaided_probs(logits, prior), _SPREAD, given)
     for _ in range(_ROUNDS):
         scores = evidence + _CENTROID_WEIGHT * _centroid_cosines(graph.whitened, probs)
-        probs = graph.propagate(_towards(shares, scores), _SPREAD)
+        probs = _spread(graph, _towards(prior, scores), _SPREAD, given)
     return probs
 
 
-def fits_uniform_prior(graph: Graph, logits: Tensor) -> bool:
+def blended_probs(
+    graph: Graph, logits: Tensor, prior: Tensor, clustered: Tensor, given: Tensor | None = None
+) -> tuple[Tensor, float]:
+    """The `clustered` probs as far as they can be trusted, else the debiased model's; and that trust.
+
+    Mending a bias moves images from classes that have too many to classes that have too few. Clusters that
+    also trade images between classes follow something else than the model does, and may have wrong names.
+    """
+    centred = logits - logits.mean(dim=0)
+    spread = centred.square().mean().sqrt() + _TINY
+    if prior.amax() == prior.amin():  # each class's logit should then have the same mean and spread
+        standard = centred / (centred.square().mean(dim=0).sqrt() + 1e-3 * spread)
+        clustered = (clustered + clustered_probs(graph, spread * standard, prior, given)) / 2
+        debiased = (_STANDARD_SPREAD * centred / spread).softmax(dim=1)
+    else:
+        debiased = _towards(prior, _SHARPENING * logits + prior.log())
+    moved = _exchanged_share(cautious_probs(graph, logits, given), clustered)
+    trust = 1 / (1 + (moved / _HALF_TRUSTED_EXCHANGES) ** 2)
+    return _spread(graph, debiased, _CAUTIOUS_SPREAD, given).lerp(clustered, trust), trust
+
+
+def fits_uniform_prior(graph: Graph, logits: Tensor, clustered: Tensor | None = None) -> bool:
     """Whether lopsided predictions are the model's bias, and not the target's own skew.
 
     They are if a gentle pull evens them out, and cuts no more of the graph's edges than leaving them does.
+    `clustered` spares that pull, if the caller has made it.
     """
     classes = logits.shape[1]
-    pulled = clustered_probs(graph, logits, logits.new_full((classes,), 1 / classes)).argmax(dim=1)
-    left = cautious_probs(graph, logits).argmax(dim=1)
+    if clustered is None:
+        clustered = clustered_probs(graph, logits, logits.new_full((classes,), 1 / classes))
+    pulled, left = clustered.argmax(dim=1), cautious_probs(graph, logits).argmax(dim=1)
     return (
         effective_classes(pulled) >= _LEAST_EVENNESS * classes
         and graph.coherence(pulled) >= graph.coherence(left) - _COHERENCE_SLACK
@@ -76,6 +109,25 @@ def effective_classes(labels: Tensor) -> float:
     return math.exp(torch.special.entr(labels.bincount() / len(labels)).sum())
 
 
+def _spread(graph: Graph, probs: Tensor, share: float, given: Tensor | None) -> Tensor:
+    return _clamped(graph.propagate(_clamped(probs, given), share), given)
+
+
+def _clamped(probs: Tensor, given: Tensor | None) -> Tensor:
+    if given is None:
+        return probs
+    return probs.where(
+        given[:, None] < 0, torch.zeros_like(probs).scatter_(1, given.clamp(min=0)[:, None], 1.0)
+    )
+
+
+def _exchanged_share(old: Tensor, new: Tensor) -> float:
+    """The share of labels that differ, beyond the fewest that could give the new class counts."""
+    classes, old, new = old.shape[1], old.argmax(dim=1), new.argmax(dim=1)
+    fewest = (old.bincount(minlength=classes) - new.bincount(minlength=classes)).abs().sum() / 2
+    return float((old != new).sum() - fewest) / len(old)
+
+
 def _centroid_cosines(points: Tensor, probs: Tensor) -> Tensor:
     """Each image is left out of the centroids that it is compared with, or it would only confirm itself."""
     sums = probs.T @ points
@@ -84,10 +136,10 @@ def _centroid_cosines(points: Tensor, probs: Tensor) -> Tensor:
     return (products - probs) * (squares.clamp(min=0) + 1e-4).rsqrt()
 
 
-def _towards(shares: Tensor, scores: Tensor) -> Tensor:
-    """The softmax, under a bias for each class that moves its mean part of the way to its share."""
-    bias = torch.zeros_like(shares)
+def _towards(prior: Tensor, scores: Tensor) -> Tensor:
+    """The softmax, under a bias for each class that moves its mean part of the way to the prior."""
+    bias = torch.zeros_like(prior)
     for _ in range(_BALANCING_STEPS):
         mean = (scores + bias).softmax(dim=1).mean(dim=0)
-        bias = _BALANCING * (bias + ((shares + _TINY) / (mean + _TINY)).log())
+        bias = _BALANCING * (bias + ((prior + _TINY) / (mean + _TINY)).log())
     return (scores + bias).softmax(dim=1)

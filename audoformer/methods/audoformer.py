@@ -38,7 +38,7 @@ class AudoFormerMethod(Adaptation):
         "knn",
         "live_banks",
     )
-    state_names = ("banks", "labels", "easy", "easy_rows", "class_prior", "labelling", "centroids")
+    state_names = ("banks", "labels", "easy", "easy_rows", "class_prior", "labelling", "centroids", "anchor")
 
     def __init__(self, model: AudoFormer, settings: Settings, device: torch.device, count: int) -> None:
         super().__init__(model, settings, device, count)
@@ -56,11 +56,14 @@ class AudoFormerMethod(Adaptation):
         self._class_shares = shares if shares in ("auto", "equal") else read_shares(shares, model.classes)
         self.labelling: dict[str, Tensor] = {}
         self.centroids: dict[str, Tensor] = {}
+        self.anchor: dict[str, Tensor] = {}
+        """Where the images do not speak for every class: the `probs` to stay near, and their `weight`."""
+        self._plain = settings.preset == "paper" or not settings.refit
 
     @property
     def _labeller(self) -> Labeller:
         neighbours = self.settings.neighbours or NEIGHBOURS
-        return Labeller(self._class_shares, neighbours, self.backends["knn"], self.labelling)
+        return Labeller(self._class_shares, neighbours, self.backends["knn"], self.labelling, self._plain)
 
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
         self.fill_banks(epoch, observe)
@@ -82,6 +85,9 @@ class AudoFormerMethod(Adaptation):
         if settings.beta:
             terms["cmk"] = self._alignment(step, outputs.features, labels.where(~self.easy[indices], -1))
             loss = loss + settings.beta * terms["cmk"]
+        if self.anchor:
+            terms["anchor"] = F.cross_entropy(outputs.logits, self.anchor["probs"][indices])
+            loss = loss.lerp(terms["anchor"], self.anchor["weight"])
         write_rows(self.banks, indices, outputs)
         return {"loss": loss, **terms}
 
@@ -90,7 +96,7 @@ class AudoFormerMethod(Adaptation):
         outputs = observe()
         if self.settings.refit:
             self.banks = as_bank_rows(outputs)
-            self._relabel()
+            self._relabel(calibrated=not self._plain)
             return through_head(self.model, outputs)
         return outputs
 
@@ -100,7 +106,7 @@ class AudoFormerMethod(Adaptation):
         )
         return Conclusion(findings, [warning] if warning else [], self.labels)
 
-    def _relabel(self) -> None:
+    def _relabel(self, calibrated: bool = False) -> None:
         settings, banks, labeller = self.settings, self.banks, self._labeller
         centroids = CentroidLabeller(
             settings.centroid_momentum,
@@ -112,11 +118,15 @@ class AudoFormerMethod(Adaptation):
         papers = centroids(banks) if settings.pseudo_labels == "centroids" else None
         reach = reachable_logits(self.model) if settings.refit else None
         evidence = Evidence(banks.embeddings, banks.logits, **self.evidence)
-        self.labels, self.class_prior, head, _ = labeller(evidence, papers.labels if papers else None, reach)
+        labelling = labeller(evidence, papers.labels if papers else None, reach, calibrated=calibrated)
+        self.labels, self.class_prior, weight = labelling.labels, labelling.class_prior, 1 - labelling.freedom
+        self.anchor = (
+            {"probs": labelling.targets, "weight": banks.logits.new_tensor(weight)} if weight else {}
+        )
         self.easy = papers.easy if papers else self.labels == centroids.second_opinion(banks)
         self.easy_rows = self.easy.nonzero()[:, 0]
         if settings.refit:
-            absorb(self.model, head, banks.embeddings)
+            absorb(self.model, labelling.head, banks.embeddings)
             self.banks = as_bank_rows(through_head(self.model, banks))
 
     def _alignment(self, step: Step, features: Tensor, hard_labels: Tensor) -> Tensor:

@@ -1,0 +1,77 @@
+"""Near copies, such as the frames of a video, count once.
+
+Left apart they are each other's only neighbours, and the graph joins no two different things.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from audoformer.core.graph import Graph
+
+_COPY = 0.55  # the whitened cosine of frames is about 0.75, and that of an image and its nearest other 0.25
+_CROWDED = 0.3  # the share of the edges that copies must take before they are worth a second graph
+
+
+class Copies(NamedTuple):
+    groups: Tensor
+    """Each row's group."""
+    sizes: Tensor
+    """Each group's."""
+
+    def mean(self, rows: Tensor) -> Tensor:
+        """Of each group's rows."""
+        if len(self.sizes) == len(rows):
+            return rows
+        # Not index_add, whose sums on a GPU differ from run to run.
+        starts = self.sizes.cumsum(dim=0) - self.sizes
+        return F.embedding_bag(self.groups.argsort(stable=True), rows, starts, mode="mean")
+
+    def label(self, labels: Tensor) -> Tensor:
+        """One of each group's labels; -1 only if it has no other."""
+        return torch.full_like(self.sizes, -1).scatter_reduce(0, self.groups, labels, "amax")
+
+
+def graph_of_originals(
+    spaces: Sequence[Tensor],
+    classes: int,
+    neighbours: int,
+    knn_backend: str,
+    space_weights: Sequence[float] | None = None,
+    merge: bool = True,
+) -> tuple[Graph, Copies]:
+    """A graph with one node for each group of near copies."""
+    graph = Graph(spaces, classes, neighbours, knn_backend, space_weights)
+    rows = torch.arange(len(spaces[0]), device=spaces[0].device)
+    if merge and _joins_copies(graph).float().mean() > _CROWDED:
+        groups = _components(graph.neighbours.where(_joins_copies(graph), rows[:, None]))
+        # A tight group of over half an average class may be the class itself.
+        groups = groups.where(groups.bincount()[groups] <= len(rows) / (2 * classes), rows)
+        copies = Copies(*groups.unique(return_inverse=True, return_counts=True)[1:])
+        merged = Graph(
+            [copies.mean(space) for space in spaces], classes, neighbours, knn_backend, space_weights
+        )
+        # In embeddings with few degrees of freedom all is close, and merging leaves it so.
+        if _joins_copies(merged).float().mean() < _CROWDED:
+            return merged, copies
+    return graph, Copies(rows, torch.ones_like(rows))
+
+
+def _joins_copies(graph: Graph) -> Tensor:
+    """For each edge."""
+    cosines = [torch.linalg.vecdot(graph.whitened, graph.whitened[column]) for column in graph.neighbours.T]
+    return torch.stack(cosines, dim=1) > _COPY
+
+
+def _components(links: Tensor) -> Tensor:
+    """The first row of each row's connected component."""
+    first = torch.arange(len(links), device=links.device)
+    while True:
+        least = first[links].amin(dim=1).minimum(first)
+        least = least.scatter_reduce(0, links.flatten(), least.repeat_interleave(links.shape[1]), "amin")
+        if torch.equal(least := least[least], first):
+            return first
+        first = least
