@@ -5,6 +5,9 @@ import shlex
 import pytest
 import torch
 
+from tests.simulated_card import simulated_card
+from tests.simulated_card.limits import reason_to_skip
+
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it has to be set before any test imports one.
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -14,16 +17,28 @@ if importlib.util.find_spec("triton") is None:  # it has wheels for Linux alone
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if not torch.cuda.is_available() and (reason := reason_to_skip(item)):
+        pytest.skip(reason)
+
+
+def pytest_terminal_summary(terminalreporter):
+    passed = terminalreporter.stats.get("passed", [])
+    if not torch.cuda.is_available() and (count := sum("gpu" in report.keywords for report in passed)):
+        terminalreporter.line(
+            f"No GPU here: {count} `gpu` tests passed on a simulated card (placement only)."
+        )
+
+
+@pytest.fixture(autouse=True)
+def _card_for_gpu_tests(request):
+    if request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("card_with_triton" if "tests/kernels/" in request.node.nodeid else "card")
 
 
 def _card(triton):
     if torch.cuda.is_available():
         yield torch.device("cuda", 0)
     else:
-        from tests.simulated_card import simulated_card
-
         with simulated_card(triton) as device:
             yield device
 
