@@ -16,7 +16,9 @@ _CENTROID_WEIGHT = 40.0  # turns a cosine to a centroid into a logit
 _BALANCING = 0.5  # 1 would force the prior, and 0 ignore it
 _BALANCING_STEPS = 10
 _STANDARD_SPREAD = 3.0  # the standard deviation that debiased logits are given
-_HALF_TRUSTED_EXCHANGES = 0.13  # the share of exchanged labels at which the clusters get half the weight
+_EXCHANGES = 0.08  # the share of exchanged labels at which clusters get half the weight,
+_EXCHANGES_PER_BIAS = 0.35  # and how it grows with the model's bias, which is a sign of its errors
+_AXIS_RIDGE = 0.01  # of the mean variance, in regressing the logits on the principal axes
 _LEAST_EVENNESS = 0.88  # of the classes: the effective number that counts as even
 _COHERENCE_SLACK = 0.005  # a loss of coherence that is noise
 _FEW_DOUBTS = 0.2  # the most images that may lie near a boundary, for a model in its domain
@@ -60,16 +62,15 @@ def blended_probs(
     Mending a bias moves images from classes that have too many to classes that have too few. Clusters that
     also trade images between classes follow something else than the model does, and may have wrong names.
     """
-    centred = logits - logits.mean(dim=0)
-    spread = centred.square().mean().sqrt() + _TINY
-    if prior.amax() == prior.amin():  # each class's logit should then have the same mean and spread
-        standard = centred / (centred.square().mean(dim=0).sqrt() + 1e-3 * spread)
-        clustered = (clustered + clustered_probs(graph, spread * standard, prior, given)) / 2
-        debiased = (_STANDARD_SPREAD * centred / spread).softmax(dim=1)
+    if prior.amax() == prior.amin():  # each class's logit should then have the same mean
+        centred = logits - logits.mean(dim=0)
+        clustered = (clustered + clustered_probs(graph, _whitened_logits(graph, centred), prior, given)) / 2
+        debiased = (_STANDARD_SPREAD * centred / _size(centred)).softmax(dim=1)
     else:
         debiased = _towards(prior, _SHARPENING * logits + prior.log())
-    moved = _exchanged_share(cautious_probs(graph, logits, given), clustered)
-    trust = 1 / (1 + (moved / _HALF_TRUSTED_EXCHANGES) ** 2)
+    bias = (logits.argmax(dim=1).bincount(minlength=len(prior)) / len(logits) - prior).abs().sum() / 2
+    allowed = _EXCHANGES + _EXCHANGES_PER_BIAS * float(bias)
+    trust = 1 / (1 + (_exchanged_share(cautious_probs(graph, logits, given), clustered) / allowed) ** 2)
     return _spread(graph, debiased, _CAUTIOUS_SPREAD, given).lerp(clustered, trust), trust
 
 
@@ -119,6 +120,20 @@ def _clamped(probs: Tensor, given: Tensor | None) -> Tensor:
     return probs.where(
         given[:, None] < 0, torch.zeros_like(probs).scatter_(1, given.clamp(min=0)[:, None], 1.0)
     )
+
+
+def _whitened_logits(graph: Graph, centred: Tensor) -> Tensor:
+    """What the same head gives for the whitened embeddings, where background and style count for less."""
+    gram = graph.points.T @ graph.points
+    gram.diagonal().add_(_AXIS_RIDGE * gram.diagonal().mean() + _TINY)
+    logits = graph.whitened @ torch.linalg.solve(gram, graph.points.T @ centred)
+    logits = logits - logits.mean(dim=0)
+    whitened: Tensor = logits * _size(centred) / _size(logits)
+    return whitened
+
+
+def _size(values: Tensor) -> Tensor:
+    return values.square().mean().sqrt() + _TINY
 
 
 def _exchanged_share(old: Tensor, new: Tensor) -> float:
