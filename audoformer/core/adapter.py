@@ -167,11 +167,10 @@ class Adapter:
     def _take(self, earlier: memory.Memory | None, *arguments: Array | None) -> Self:
         evidence = as_evidence(**dict(zip(Evidence._fields, arguments, strict=True)))
         fitter = self._new_fitter(evidence.logits)
-        unlabelled = torch.full((len(evidence.logits),), -1, device=evidence.logits.device)
-        batch = {"labels": unlabelled} | evidence.present()
+        batch = evidence._replace(labels=evidence.given).present()
         self._rows = memory.joined(earlier and memory.bounded(earlier), batch, fitter.seed)
         self._fitter, self._fit = fitter, None
-        self._last_count, self._gives_tensors = len(unlabelled), _has_tensor(*arguments[:-1])
+        self._last_count, self._gives_tensors = len(evidence.logits), _has_tensor(*arguments[:-1])
         return self
 
     def _new_fitter(self, logits: Tensor) -> Fitter:

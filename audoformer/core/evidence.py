@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -12,6 +13,19 @@ class Evidence(NamedTuple):
     guide_logits: Tensor | None = None
     labels: Tensor | None = None
     """The true classes that the user gave, and -1 for the other images."""
+
+    @property
+    def given(self) -> Tensor:
+        """`labels`, or -1 for every image."""
+        if self.labels is None:
+            return torch.full((len(self.logits),), -1, device=self.logits.device)
+        return self.labels
+
+    @property
+    def spaces(self) -> list[Tensor]:
+        return (
+            [self.embeddings] if self.guide_embeddings is None else [self.embeddings, self.guide_embeddings]
+        )
 
     def present(self) -> dict[str, Tensor]:
         return {name: part for name, part in self._asdict().items() if part is not None}

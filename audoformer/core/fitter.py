@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from audoformer.core import guide, health, memory, unknown
+from audoformer.core import few_labels, guide, health, memory, unknown
+from audoformer.core.clusters import with_named_clusters
 from audoformer.core.evidence import Evidence
-from audoformer.core.graph import Graph
-from audoformer.core.head import HeadUpdate
+from audoformer.core.head import HeadUpdate, fit_head
 from audoformer.core.labelling import Labeller, Labelling
 from audoformer.core.memory import Memory
 from audoformer.core.outputs import Outputs
+from audoformer.core.survey import Survey, weighted_spaces
 from audoformer.core.unknown import Detector
 
 _LABELLER = "labeller."
-_MANY_STRANGERS = 0.25  # the share of the images at which a run without `unknown` warns
+_MANY_STRANGERS = 0.15  # the share of the images at which a run without `unknown` warns
 
 
 class Findings(NamedTuple):
@@ -46,6 +47,8 @@ class Fitter:
     seed: int = 0
     memory: Memory | None = None
     """An earlier run's `Findings.memory`."""
+    plain: bool = False
+    """As `Labeller`'s."""
 
     def __call__(
         self,
@@ -60,65 +63,79 @@ class Fitter:
 
         `classify` gives the model's present logits for the remembered embeddings, once its head has changed.
         """
-        if "trust" not in self.state:
+        state = self.state
+        if "trust" not in state:
             self._decide(evidence)
-        trust, known, labeller = self._trust, self._known, self._labeller
-        spaces, space_weights = guide.spaces(evidence, trust)
+        known, labeller = self._known, self._labeller
+        spaces, space_weights = weighted_spaces(evidence.spaces, self._trust.embeddings)
         labelling = labeller(
-            self._trusted(evidence),
+            evidence,
             labels,
             reach,
-            logits=guide.combined_logits(evidence, trust),
+            logits=state["own_factor"] * evidence.logits + state["advice"] if "advice" in state else None,
             spaces=spaces,
             space_weights=space_weights,
-            weights=known.float() if self.unknown else None,
+            weights=known.float(),
             calibrated=calibrated,
         )
-        self.state.update({_LABELLER + name: part for name, part in labeller.state.items()})
-        labels = self.state["labels"] = labelling.labels.where(known, -1)
+        state.update({_LABELLER + name: part for name, part in labeller.state.items()})
+        state.update(
+            labels=labelling.labels.where(known, -1),
+            targets=labelling.targets * known[:, None],
+            freedom=evidence.logits.new_tensor(labelling.freedom),
+        )
         if self.memory is not None:
-            head = self._head_with_memory(self.memory, evidence, labels, reach, calibrated, classify)
-            labelling = labelling._replace(head=head)
-        return labelling._replace(labels=labels)
+            head = self._head_with_memory(self.memory, evidence, reach, classify)
+            labelling = labelling._replace(head=head._replace(scale=labelling.head.scale))
+        return labelling._replace(labels=state["labels"])
 
     def conclude(self, evidence: Evidence, before: Outputs, after: Outputs) -> Findings:
         """`before` is by the original model and `after` by the adapted one, which is to be saved."""
         evidence = evidence._replace(embeddings=before.embeddings, logits=before.logits)
-        labels, scores, trust = self.state["labels"], self.state["unknown_scores"], self._trust
-        labeller = self._labeller
+        scores, trust, labeller = self.state["unknown_scores"], self._trust, self._labeller
+        # A guide that has no weight is no witness either.
+        witnesses = evidence._replace(
+            guide_logits=evidence.guide_logits if trust.logits else None,
+            guide_embeddings=evidence.guide_embeddings if trust.embeddings else None,
+        )
         findings, warning = health.examine(
             before,
             after,
             labeller.assumption,
             labeller.tests_prior,
-            evidence=self._trusted(evidence),
+            evidence=witnesses,
             weights=self._known.float() if self.unknown else None,
+            seed=self.seed,
         )
-        given = torch.full_like(labels, -1) if evidence.labels is None else evidence.labels
         strange = float((scores > unknown.THRESHOLD).float().mean())
         findings["evidence"] = {
             "model_weight": 1 - trust.logits,
             "guide_weight": trust.logits,
             "guide_embeddings_weight": trust.embeddings,
-            "labels": int((given >= 0).sum()),
+            "labels": int((evidence.given >= 0).sum()),
             "unknown_share": strange,
             "remembered": 0 if self.memory is None else len(self.memory["labels"]),
         }
         warnings = [warning] if warning else []
+        if evidence.guide_logits is not None and not trust.logits:
+            warnings.append(
+                "The guide's predictions were not used: they do not fit these images and classes. "
+                "Check the class names, their order and the prompt."
+            )
         if not self.unknown and strange > _MANY_STRANGERS:
             warnings.append(
                 f"About {strange:.0%} of the images look like none of the classes. If some are of no class, "
                 "pass --unknown (unknown=True), which finds them and keeps them out of training."
             )
-        detector = unknown.fit_detector(after.embeddings, after.logits, scores) if self.unknown else None
-        rows = {"embeddings": before.embeddings, "logits": before.logits, "labels": given, "targets": labels}
-        kept = memory.bounded(memory.joined(self.memory, rows, self.seed))
-        return Findings(labels, scores, findings, warnings, detector, {n: p.cpu() for n, p in kept.items()})
+        detector = (
+            unknown.fit_detector(after.embeddings, after.logits, scores, self.seed) if self.unknown else None
+        )
+        return Findings(self.state["labels"], scores, findings, warnings, detector, self._remember(evidence))
 
     @property
     def _labeller(self) -> Labeller:
         own = {name.removeprefix(_LABELLER): part for name, part in self.state.items() if _LABELLER in name}
-        return Labeller(self.class_shares, self.neighbours, self.knn_backend, own)
+        return Labeller(self.class_shares, self.neighbours, self.knn_backend, own, plain=self.plain)
 
     @property
     def _trust(self) -> guide.Trust:
@@ -128,41 +145,62 @@ class Fitter:
     def _known(self) -> Tensor:
         return self.state["unknown_scores"] <= (unknown.THRESHOLD if self.unknown else torch.inf)
 
-    def _trusted(self, evidence: Evidence) -> Evidence:
-        """A guide that has no weight is no witness either."""
-        trust = self._trust
-        return evidence._replace(
-            guide_logits=evidence.guide_logits if trust.logits else None,
-            guide_embeddings=evidence.guide_embeddings if trust.embeddings else None,
-        )
-
     def _decide(self, evidence: Evidence) -> None:
+        """Only the unadapted model can be weighed: training makes it agree with the others."""
         if self.memory is not None:
-            memory.check_fits(self.memory, Evidence(*evidence[:2]).present())
-        trust = guide.weigh(evidence, self.neighbours, self.knn_backend)
-        spaces, weights = guide.spaces(evidence, trust)
-        graph = Graph(spaces, evidence.logits.shape[1], self.neighbours, self.knn_backend, weights)
-        scores = unknown.stranger_scores(graph, guide.combined_logits(evidence, trust))
-        if evidence.labels is not None:
-            scores = scores.where(evidence.labels < 0, 0.0)
-        self.state.update(trust=scores.new_tensor(trust), unknown_scores=scores)
+            memory.check_fits(self.memory, Evidence(evidence.embeddings, evidence.logits).present())
+        survey = Survey(evidence, self.neighbours, self.knn_backend, self.seed)
+        trust = guide.weigh(survey)
+        logits = guide.combined(survey.nodes, *guide.factors(survey.nodes, trust.logits))
+        scores = unknown.stranger_scores(survey.graph(trust.embeddings), logits)
+        scores = survey.to_rows(scores, trust.embeddings).where(evidence.given < 0, 0.0)
+        self.state["unknown_scores"] = scores
+        rows = self._known.nonzero()[:, 0]
+        if any(trust) or (evidence.given >= 0).any():
+            if len(rows) < len(scores):
+                survey = Survey(evidence.rows(rows), self.neighbours, self.knn_backend, self.seed)
+                trust = guide.weigh(survey)
+            own, guides = guide.factors(survey.nodes, trust.logits)
+            advice = guide.combined(evidence, 0.0, guides)
+            logits = guide.combined(survey.nodes, own, guides)
+            advice[rows] += survey.to_rows(_improved(survey, trust, logits) - logits, trust.embeddings)
+            offsets = (own * evidence.logits + advice).mean(dim=1, keepdim=True)
+            self.state.update(own_factor=scores.new_tensor(own), advice=advice - offsets)
+        self.state["trust"] = scores.new_tensor(trust)
 
     def _head_with_memory(
         self,
         earlier: Memory,
         evidence: Evidence,
-        labels: Tensor,
         reach: Tensor | None,
-        calibrated: bool,
         classify: Callable[[Tensor], Tensor] | None,
     ) -> HeadUpdate:
-        """The head that gives the remembered images their labels too."""
-        embeddings, logits, targets = (
-            earlier[n].to(labels.device) for n in ("embeddings", "logits", "targets")
+        """The head that also gives the remembered images what it gave them then."""
+        old = {name: part.to(evidence.logits.device) for name, part in earlier.items()}
+        embeddings = torch.cat([old["embeddings"], evidence.embeddings])
+        logits = torch.cat(
+            [old["logits"] if classify is None else classify(old["embeddings"]), evidence.logits]
         )
-        logits = logits if classify is None else classify(embeddings)
-        both = Evidence(torch.cat([embeddings, evidence.embeddings]), torch.cat([logits, evidence.logits]))
-        targets = torch.cat([targets, labels])
-        labeller = Labeller("equal", self.neighbours, self.knn_backend)
-        weights = (targets >= 0).float()
-        return labeller(both, targets.clamp(min=0), reach, weights=weights, calibrated=calibrated).head
+        targets = torch.cat([old["targets"], self.state["targets"]])
+        freedom = float(old["freedom"].max().maximum(self.state["freedom"]))
+        return fit_head(embeddings, logits, targets, reach, targets.any(dim=1).float(), 1 - freedom)
+
+    def _remember(self, evidence: Evidence) -> Memory:
+        rows = {
+            "embeddings": evidence.embeddings,
+            "logits": evidence.logits,
+            "labels": evidence.given,
+            "targets": self.state["targets"],
+            "freedom": self.state["freedom"].expand(len(evidence.logits)),
+        }
+        kept = memory.bounded(memory.joined(self.memory, rows, self.seed))
+        return {name: part.cpu().contiguous() for name, part in kept.items()}
+
+
+def _improved(survey: Survey, trust: guide.Trust, logits: Tensor) -> Tensor:
+    """The nodes' logits, with what the true labels and a nameless guide's clusters add to them."""
+    if (survey.nodes.given >= 0).any():
+        logits = few_labels.corrected(survey.graph(trust.embeddings), logits, survey.nodes.given)
+    if trust.embeddings and not trust.logits:
+        logits = with_named_clusters(survey, trust.embeddings, logits)
+    return logits

@@ -18,15 +18,20 @@ def capacity(classes: int) -> int:
     return max(_LEAST_ROWS, _ROWS_A_CLASS * classes)
 
 
+def lots(labels: Tensor, seed: int) -> Tensor:
+    """A random number for each image, and a lower one for each that has a true label."""
+    drawn = torch.rand(len(labels), generator=torch.Generator().manual_seed(seed))
+    return drawn.to(labels.device) - (labels >= 0).float()
+
+
 def joined(memory: Memory | None, rows: dict[str, Tensor], seed: int) -> Memory:
     """`memory` and then `rows`, which hold at least `embeddings`, `logits` and the true `labels`.
 
     Each row draws a lot, and `bounded` keeps the lowest. So the sample is even however the images are cut
-    into batches or sorted (reservoir sampling). Those with a true label go first.
+    into batches or sorted (reservoir sampling).
     """
     seen, labels = 0 if memory is None else int(memory["seen"]), rows["labels"]
-    lots = torch.rand(len(labels), generator=torch.Generator().manual_seed(hash((seed, seen))))
-    rows = rows | {"lots": lots.to(labels.device) - (labels >= 0).float()}
+    rows = rows | {"lots": lots(labels, hash((seed, seen)))}
     if memory is None:
         rows = {name: part.clone() for name, part in rows.items()}
     else:
