@@ -1,11 +1,11 @@
-"""Source-free domain adaptation for Vision Transformers."""
+"""Source-free domain adaptation for image classifiers."""
 
 from typing import TYPE_CHECKING, Any
 
 from audoformer.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
-    from audoformer.api import adapt, demo, evaluate, export, load, predict, report, run, train_source
+    from audoformer.api import adapt, check, demo, evaluate, export, load, predict, report, run, train_source
     from audoformer.core.adapter import Adapter
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "InputError",
     "TrainingError",
     "adapt",
+    "check",
     "demo",
     "evaluate",
     "export",

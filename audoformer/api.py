@@ -1,36 +1,65 @@
-"""The commands as Python functions. Keywords beyond the named ones are settings, such as `epochs=3`."""
+"""The commands as Python functions.
 
-from collections.abc import Iterator
+Keywords beyond the named ones are settings, such as `epochs=3`; docs/usage.md lists them. Wrong input raises
+`InputError`, and a run that cannot finish raises `TrainingError`.
+"""
+
+import functools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice, tee
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
+from torch import nn
 
-from audoformer.data.datasets import as_files
 from audoformer.data.digits import write_digits
-from audoformer.data.image_set import ImageSet, Labels, open_images
+from audoformer.data.image_set import ImageSet, Labels, Reading, is_location, locations_in, open_images
 from audoformer.errors import InputError
 from audoformer.methods import refuse_ignored, without_ignored
 from audoformer.model.network import AudoFormer
 from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
+from audoformer.reports.checking import Check, check_run, draw_more
+from audoformer.reports.stored_run import StoredRun, finished_folder
 from audoformer.runs.export import export_model
 from audoformer.runs.folder import ANALYSIS, CHECKPOINT, PREDICTIONS, REPORT, SUMMARY, RunFolder
-from audoformer.runs.opening import model_folder, open_model
-from audoformer.runs.results import Prediction, Summary, require_predictions_file, save_predictions
+from audoformer.runs.lineage import Lineage
+from audoformer.runs.opening import model_folder, open_backbone, open_model
+from audoformer.runs.predictions import (
+    Prediction,
+    decide,
+    prediction_rows,
+    require_predictions_file,
+    save_predictions,
+)
+from audoformer.runs.results import Summary
 from audoformer.runs.scores import Scores, score
-from audoformer.runs.storage import CONFIG, WEIGHTS, load_model, new_model
+from audoformer.runs.storage import CONFIG, WEIGHTS, load_model
+from audoformer.runtime.checks import check_machine, explaining_failures
 from audoformer.settings import DEMO, choose, given, resolve
-from audoformer.stages import Stage, predictions
-from audoformer.training.prepare import check_machine, classify_images, explaining_failures
+from audoformer.stages.adaptation import AdaptationStage
+from audoformer.stages.source import SourceStage
+from audoformer.training.inference import classify_images
+
+
+class Dataset(Protocol):
+    """Its items are images, `(image, label)` pairs, or dicts with `image` and `label`."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> object: ...
+
 
 Location = str | Path
-Model = Any
-"""A run folder; a `transformers` or timm classifier's name, folder or state dict; or a timm module."""
-Data = Any
-"""A folder, a list, a CSV, an image, or a `Dataset`."""
+Model = Location | nn.Module | Mapping[str, object]
+"""A run folder; a classifier's name, folder or checkpoint file; a live module; or a state dict."""
+Data = Location | Sequence[Location] | Dataset
+"""A folder, a list, a CSV or an image; several of those; or a `Dataset`."""
+Setting = object
+"""A value of the type that its setting takes; None leaves the setting out."""
 
 
 class RunSummary(NamedTuple):
@@ -39,20 +68,34 @@ class RunSummary(NamedTuple):
 
 
 def train_source(
-    data: Location,
+    data: Data,
     out: Location,
     *,
     config: Location | None = None,
     overwrite: bool = False,
     resume: bool = False,
     quiet: bool = False,
-    **settings: Any,
+    **settings: Setting,
 ) -> Summary:
-    """Train a model on labelled images, and write it to the folder `out`."""
-    resolved = resolve(choose(settings, config, "source"))
-    stage = Stage("source", resolved, RunFolder(out, overwrite, resume), data, None, quiet)
-    stage.prepare(new_model(resolved, stage.images.classes))
-    with stage.folder.locked():
+    """Train a model on labelled images.
+
+    Args:
+        data: the images, each with a class.
+        out: the run folder to write.
+        config: a YAML file of settings, which the keywords win over.
+        overwrite: replace a run that `out` holds.
+        resume: go on from the last checkpoint in `out`, if there is one.
+        quiet: print nothing.
+        settings: `backbone` may also be a live module.
+    """
+    module = _take_object(settings, "backbone")
+    chosen = choose(settings, config, "source")
+    _require_apart(chosen.get("backbone"), out)
+    pretrained = functools.cache(lambda: open_backbone(chosen, module))
+    folder = RunFolder(out, overwrite, resume)
+    stage = SourceStage(resolve(chosen), folder, data, lambda: pretrained().preprocessing, quiet)
+    stage.prepare(pretrained().with_heads(stage.images.classes), pretrained().settings)
+    with folder.locked():
         return stage.run()
 
 
@@ -65,45 +108,71 @@ def adapt(
     overwrite: bool = False,
     resume: bool = False,
     quiet: bool = False,
-    **settings: Any,
+    **settings: Setting,
 ) -> Summary:
-    """Adapt a model to images, labelled or not, and write the result to `out`."""
+    """Adapt a model to images.
+
+    Args:
+        model: any classifier that ends in a linear layer. It is never changed.
+        data: the images. Labels that come with them only score the result.
+        out: the run folder to write.
+        config: a YAML file of settings, which the keywords win over.
+        overwrite: replace a run that `out` holds.
+        resume: go on from the last checkpoint in `out`, if there is one.
+        quiet: print nothing.
+        settings: such as `epochs=0`, `guide` and `unknown`. `labels` may also be a `Dataset`.
+    """
+    labelled = _take_object(settings, "labels", "a dataset")
     chosen = choose(settings, config, "adapt")
     refuse_ignored(resolve(chosen), given(settings))
     _require_apart(model, out)
     folder = RunFolder(out, overwrite, resume)
     network, resolved = open_model(model, chosen)
-    with as_files(data, network.preprocessing) as files:
-        stage = Stage("adapt", resolved, folder, files, network.classes, quiet)
-        stage.prepare(network)
-        with folder.locked():
-            return stage.run()
+    labelled = resolved.labels if labelled is None else labelled
+    stage = AdaptationStage(resolved, folder, data, network.classes, network.preprocessing, labelled, quiet)
+    stage.prepare_from(Lineage(network, model, chosen), resolved)
+    with folder.locked():
+        return stage.run()
 
 
 def run(
-    source: Location,
-    target: Location,
+    source: Data,
+    target: Data,
     out: Location,
     *,
     config: Location | None = None,
     overwrite: bool = False,
     resume: bool = False,
     quiet: bool = False,
-    **settings: Any,
+    **settings: Setting,
 ) -> RunSummary:
-    """Train on `source` into `out`/source, then adapt to `target` into `out`/adapted."""
-    resolved = resolve(choose(settings, config, "source", "adapt") | {"classes": None})
-    refuse_ignored(resolved, given(settings))
+    """`train_source` on `source` into `out`/source, then `adapt` to `target` into `out`/adapted.
+
+    The other arguments are theirs.
+    """
+    module, labelled = _take_object(settings, "backbone"), _take_object(settings, "labels", "a dataset")
+    chosen = choose(settings, config, "source", "adapt") | {"classes": None}
+    refuse_ignored(resolve(chosen), given(settings))
     if "classes" in given(settings):
         raise InputError("--classes is for `adapt`: train with `source` first.")
     source_folder, adapted_folder = _stage_folders(out, overwrite, resume)
-    first = Stage("source", resolved, source_folder, source, None, quiet)
-    second = Stage("adapt", resolved, adapted_folder, target, first.images.classes, quiet)
-    first.prepare(new_model(resolved, first.images.classes))
+    for folder in (source_folder, adapted_folder):
+        _require_apart(chosen.get("backbone"), folder.path)
+    pretrained = functools.cache(lambda: open_backbone(chosen, module))
+    first = SourceStage(resolve(chosen), source_folder, source, lambda: pretrained().preprocessing, quiet)
+    resolved, classes = pretrained().settings, first.images.classes
+    labelled = resolved.labels if labelled is None else labelled
+    second = AdaptationStage(
+        resolved, adapted_folder, target, classes, pretrained().preprocessing, labelled, quiet
+    )
+    first.prepare(pretrained().with_heads(classes), resolved)
+    second.require_suited(first.model)
     with source_folder.locked(), adapted_folder.locked():
         trained = first.run()
-        # A stage that was finished already has left its model on the disk, and not in memory.
-        second.prepare(first.model if first.trained else load_model(source_folder.path)[0])
+        # From the disk, which is where a stage that was finished already has left it.
+        model = load_model(source_folder.path)[0]
+        first.model.cpu()
+        second.prepare_from(Lineage(model, "../source", {}), resolved)
         summary = RunSummary(trained, second.run())
         if second.trained:
             (adapted_folder.path.parent / REPORT).unlink(missing_ok=True)  # an overwritten run's
@@ -117,9 +186,9 @@ def demo(
     overwrite: bool = False,
     resume: bool = False,
     quiet: bool = False,
-    **settings: Any,
+    **settings: Setting,
 ) -> RunSummary:
-    """A `run` from printed to handwritten digits, which are written to `out`/data."""
+    """A `run` from printed to handwritten digits, which are written to `out`/data, and its report."""
     chosen = DEMO | choose(settings, config, "source", "adapt") | {"classes": None}
     refuse_ignored(resolve(chosen), given(settings))
     _stage_folders(out, overwrite, resume)
@@ -132,27 +201,31 @@ def demo(
     return result
 
 
-def evaluate(model: Model, data: Data, *, quiet: bool = False, **settings: Any) -> Scores:
-    """The model's accuracy on labelled images."""
+def evaluate(model: Model, data: Data, *, quiet: bool = False, **settings: Setting) -> Scores:
+    """The accuracy of `model` on the labelled images of `data`. `quiet` prints nothing."""
     with _classifying(model, data, settings, quiet, "required") as (images, rows):
         position = {name: at for at, name in enumerate(images.classes)}
-        predicted = torch.tensor([position[row.label] for row in rows])
+        predicted = torch.tensor([position.get(row.label, -1) for row in rows])
     scores = score(predicted, images.labels[images.listed_order], images.classes)
     assert scores is not None
     return scores
 
 
 def predict(
-    model: Model, data: Data, out: Location | None = None, *, quiet: bool = False, **settings: Any
+    model: Model, data: Data, out: Location | None = None, *, quiet: bool = False, **settings: Setting
 ) -> list[Prediction]:
-    """A class and a confidence for every image, also written to the CSV file `out` if it is given."""
+    """A class and a confidence for every image of `data`, also written to the CSV file `out` if it is given.
+
+    A model that was adapted with `unknown` gives an image of no class an empty label, and every image an
+    `unknown_score`.
+    """
     file = None if out is None else Path(out).expanduser()
     if file is not None:
         require_predictions_file(file)
         if file.name == PREDICTIONS and file.with_name(ANALYSIS).exists():
             raise InputError(f"{file} belongs to a run, whose report needs it. Choose another --out.")
-        if isinstance(data, Location) and file.resolve() == Path(data).expanduser().resolve():
-            raise InputError(f"--out would replace the list of images, {data}: choose another file.")
+        if file.resolve() in {Path(place).expanduser().resolve() for place in locations_in(data)}:
+            raise InputError(f"--out would replace the list of images, {out}: choose another file.")
     with _classifying(model, data, settings, quiet, "ignored") as (_, rows):
         written, returned = tee(rows)
         if file is not None and is_writer():
@@ -160,31 +233,74 @@ def predict(
         return list(returned)
 
 
-def load(model: Model, **settings: Any) -> AudoFormer:
-    """The model as a torch module, in eval mode on the CPU."""
-    return open_model(model, choose(settings, None, "open"))[0]
+def load(model: Model, **settings: Setting) -> AudoFormer:
+    """Anything that `adapt` takes as a model, as a torch module in eval mode on the CPU.
+
+    Called on a batch of `preprocess(image)`, it gives a logit for each of its `classes`.
+    """
+    network = open_model(model, choose(settings, None, "open"))[0]
+    for warning in network.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return network
 
 
-def export(model: Model, out: Location, *, overwrite: bool = False, **settings: Any) -> None:
-    """Write the model as the ONNX file `out`, or to the folder `out` in the form that it came in."""
+def export(model: Model, out: Location, *, overwrite: bool = False, **settings: Setting) -> None:
+    """Write a model for use without this package.
+
+    Args:
+        model: usually a run folder.
+        out: an `.onnx` file; a `.pth` or `.safetensors` file, for the original's state dict; or a folder, for
+            the files of the library that it came from.
+        overwrite: replace a model that `out` holds.
+    """
     _require_apart(model, out)
     export_model(lambda: load(model, **settings), Path(out).expanduser(), overwrite)
 
 
 def report(run: Location, *, quiet: bool = False) -> Path:
-    """Write a run's report, one HTML page that needs no other file, and return its path."""
+    """Write the run folder's report, one HTML page that needs no other file, and return its path."""
     from audoformer.reports.page import write_report
 
     return write_report(Path(run).expanduser(), Reporter(quiet))
 
 
-def _require_apart(model: Model, out: Location) -> None:
+def check(run: Location, *, more: int = 0, quiet: bool = False) -> Check:
+    """Whether an adaptation helped, from the true classes that were filled into its `review.csv`.
+
+    Args:
+        run: the run folder.
+        more: first add this many further images to `review.csv`, to be labelled.
+        quiet: print no warnings.
+    """
+    if more < 0:
+        raise InputError(f"--more must be at least 0, not {more}.")
+    stored, reporter = StoredRun(finished_folder(Path(run).expanduser())), Reporter(quiet)
+    if more:
+        reporter.say(
+            f"Added {draw_more(stored, more):,} images to review.csv. `report` shows their pictures."
+        )
+    return check_run(stored, reporter)
+
+
+def _take_object(settings: dict[str, Setting], name: str, stand_in: str | None = None) -> object:
+    """Take a setting's value out, if it is a module or a dataset and so cannot be stored."""
+    value = settings.get(name)
+    if not (isinstance(value, nn.Module) or (hasattr(value, "__getitem__") and not is_location(value))):
+        return None
+    settings[name] = stand_in
+    return value
+
+
+def _require_apart(model: Model | None, out: Location) -> None:
     if isinstance(model, Location):
         original = Path(model).expanduser()
         own = {original, model_folder(model) or original}
         if original.name == WEIGHTS:
             own.add(original.parent)
-        if Path(out).expanduser().resolve() in {place.resolve() for place in own}:
+        destination = Path(out).expanduser().resolve()
+        if {destination, destination.parent if destination.name == WEIGHTS else None} & {
+            p.resolve() for p in own
+        }:
             raise InputError(
                 "--out is the model's own folder. The original is never altered: choose another."
             )
@@ -204,21 +320,24 @@ def _stage_folders(out: Location, overwrite: bool, resume: bool) -> tuple[RunFol
 
 @contextmanager
 def _classifying(
-    model: Model, data: Data, settings: dict[str, Any], quiet: bool, labels: Labels
+    model: Model, data: Data, settings: dict[str, Setting], quiet: bool, labels: Labels
 ) -> Iterator[tuple[ImageSet, Iterator[Prediction]]]:
     """The images, and their predictions in the listed order, computed a batch at a time."""
     chosen = choose(settings, None, "predict")
     check_machine(resolve(chosen))
     network, resolved = open_model(model, chosen)
     reporter = Reporter(quiet)
+    for warning in network.warnings:
+        reporter.warn(warning)
 
     def rows(images: ImageSet) -> Iterator[Prediction]:
         order = iter(images.listed_order)
-        for outputs in classify_images(
-            network, [images.paths[at] for at in images.listed_order], resolved, reporter
-        ):
-            yield from predictions(images, list(islice(order, len(outputs.logits))), outputs.logits)
+        for outputs in classify_images(network, images, images.listed_order, resolved, reporter):
+            yield from prediction_rows(
+                images, list(islice(order, len(outputs.logits))), decide(network, outputs)
+            )
 
-    with as_files(data, network.preprocessing) as files, reporter.showing_bars(), explaining_failures():
-        images = open_images(files, network.classes, resolved.skip_bad, reporter, labels)
+    with reporter.showing_bars(), explaining_failures():
+        reading = Reading(lambda: network.preprocessing)
+        images = open_images(data, network.classes, resolved.skip_bad, reporter, labels, reading)
         yield images, rows(images)

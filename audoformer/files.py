@@ -4,7 +4,7 @@ import io
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +47,9 @@ def json_bytes(content: Mapping[str, Any]) -> bytes:
 
 def write_together(folder: Path, files: Mapping[str, bytes]) -> None:
     """Write every file before any takes its place. They then take their places in order."""
-    if files:
-        *earlier, last = files
-        with replacing(folder / last) as partial:
-            partial.write_bytes(files[last])
-            write_together(folder, {name: files[name] for name in earlier})
+    with ExitStack() as stack:
+        for name in reversed(list(files)):
+            stack.enter_context(replacing(folder / name)).write_bytes(files[name])
 
 
 def require_writable(folder: Path) -> None:

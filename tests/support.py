@@ -4,15 +4,16 @@ import csv
 import json
 
 import numpy as np
+import timm
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from audoformer.core.outputs import Outputs
+from audoformer.data.image_set import open_images
 from audoformer.methods.shared.base import Step
-from audoformer.model.architecture import Architecture
-from audoformer.runs.storage import new_model
-from audoformer.settings import Settings
+from audoformer.reporting import Reporter
+from audoformer.runs.opening import open_backbone
 
 COLOURS = {"back_pack": (200, 60, 60), "bike": (60, 200, 60), "mug": (60, 60, 200)}
 CLASSES = sorted(COLOURS)
@@ -26,14 +27,18 @@ def write_backbone(folder, name="vit_tiny_patch16_224", **arguments):
     folder.mkdir(parents=True)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        state = Architecture(name, arguments).build().state_dict()
+        state = timm.create_model(name, num_classes=0, **arguments).state_dict()
         save_file({k: v + 0.05 * torch.randn_like(v) for k, v in state.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps({"architecture": name, "model_args": arguments}))
     return folder
 
 
-def tiny_model(backbone, **settings):
-    return new_model(Settings(backbone=str(backbone), image_size=32, **settings), CLASSES)
+def tiny_model(backbone, classes=CLASSES, **settings):
+    return open_backbone({"backbone": str(backbone), "image_size": 32} | settings).with_heads(classes)
+
+
+def image_set(folder):
+    return open_images(folder, CLASSES, False, Reporter(quiet=True))
 
 
 def write_images(root, counts=(12, 12, 12), seed=0, haze=0.0, tint=0.0):

@@ -10,11 +10,12 @@ LAYERS = [
     {"__init__"},
     {"experiments"},
     {"api"},
-    {"stages", "run_report"},
-    {"training", "analysis"},
-    {"methods"},
+    {"stages", "reports"},
+    {"training"},
+    {"runs", "runtime", "methods"},
+    {"encoders"},
     {"model"},
-    {"data"},
+    {"data", "core"},
     {"settings", "reporting"},
     {"files", "processes"},
     {"errors"},
@@ -37,6 +38,11 @@ def test_each_part_imports_only_from_below():
         assert [part for part in imported_parts(file) if part != own and DEPTH[part] <= DEPTH[own]] == [], (
             file
         )
+
+
+def test_the_core_knows_no_model_and_no_file():
+    parts = {part for file in (ROOT / "audoformer/core").rglob("*.py") for part in imported_parts(file)}
+    assert parts <= {"core", "errors"}
 
 
 def test_the_kernels_never_import_the_trainer():

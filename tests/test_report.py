@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ import audoformer
 from tests.support import QUICK
 
 SECTIONS = [
+    "Label these for proof",
     "Before and after",
     "Curves",
     "Class shares",
@@ -24,7 +26,11 @@ HOSTILE = ['<b onclick="x">x', "$\\frac$ {{ 7*7 }}"]
 
 
 def headings(page):
-    return re.findall("<h2>(.*?)</h2>", page.read_text())
+    """Those below the verdict, which must come first in an adaptation's report."""
+    found = re.findall("<h2>(.*?)</h2>", page.read_text())
+    verdicts = [name for name in found if ": " in name]
+    assert found[: len(verdicts)] == verdicts and bool(verdicts) == ("Class shares" in found)
+    return found[len(verdicts) :]
 
 
 @pytest.fixture(scope="module", params=[10, 65])
@@ -43,7 +49,8 @@ def page(request, tmp_path_factory, backbone):
 
 
 def test_the_page_is_whole_and_stands_alone(page):
-    assert headings(page) == SECTIONS
+    changed = json.loads((page.parent / "adapted/summary.json").read_text())["changed_predictions"]
+    assert headings(page) == SECTIONS[not changed :]
     assert set(re.findall(r'(?:src|href)="(.{5})', page.read_text())) == {"data:"}
     assert not re.search("<script|<i>|<b on", page.read_text()) and "&lt;i&gt;=" in page.read_text()
 
@@ -93,4 +100,4 @@ def test_a_source_run_and_an_unlabelled_one_whose_images_are_gone(tmp_path, sour
     )
     shutil.rmtree(tmp_path / "photos")
     page = audoformer.report(tmp_path / "run", quiet=True)
-    assert headings(page) == SECTIONS[:3] + SECTIONS[5:] and "no picture" in page.read_text()
+    assert headings(page)[-7:] == SECTIONS[1:4] + SECTIONS[6:] and "no picture" in page.read_text()

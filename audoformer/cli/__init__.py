@@ -1,6 +1,7 @@
 """The `audoformer-train` command."""
 
 import os
+import re
 import signal
 import sys
 
@@ -20,12 +21,26 @@ def _stop(*_: object) -> None:
     raise _Stopped
 
 
+def _with_channels_joined(arguments: list[str]) -> list[str]:
+    """timm's scripts take `--mean 0.5 0.5 0.5`, and typer has no option with a varying number of values."""
+    joined: list[str] = []
+    for word in arguments:
+        if joined[-2:-1] in (["--mean"], ["--std"]) and re.fullmatch(r"[\d.,]+", word):
+            joined[-1] += f",{word}"
+        else:
+            joined.append(word)
+    return joined
+
+
 def main(arguments: list[str] | None = None) -> None:
     # Huge pages spare a CPU run the page faults of its large, short-lived activations.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     handlers = {number: signal.signal(number, _stop) for number in STOPPING_SIGNALS}
     try:
-        app(arguments, prog_name="audoformer-train")
+        app(
+            _with_channels_joined(sys.argv[1:] if arguments is None else arguments),
+            prog_name="audoformer-train",
+        )
     except (InputError, TrainingError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

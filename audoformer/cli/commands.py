@@ -20,13 +20,15 @@ from audoformer.cli.options import (
     Out,
     Overwrite,
     Resume,
+    SeveralImages,
+    SeveralLabelled,
     path_option,
     with_settings,
 )
 from audoformer.settings import DEMO
 
 app = typer.Typer(
-    help="Adapt a Vision Transformer to your own images, without their labels or its training data.",
+    help="Adapt an image classifier to your own images, without their labels or its training data.",
     epilog="Start with `audoformer-train demo`. Exit status: 0 done, 2 wrong input, 1 anything else.",
     no_args_is_help=True,
     add_completion=False,
@@ -83,7 +85,7 @@ def run(
 @app.command()
 @with_settings("source")
 def source(
-    data: Labelled,
+    data: SeveralLabelled,
     out: Out,
     config: Config = None,
     overwrite: Overwrite = False,
@@ -100,14 +102,14 @@ def source(
 @with_settings("adapt", defaults=FROM_THE_MODEL)
 def adapt(
     model: Model,
-    data: Images,
+    data: SeveralImages,
     out: Out,
     config: Config = None,
     overwrite: Overwrite = False,
     resume: Resume = False,
     **settings: Any,
 ) -> None:
-    """Adapt a model to your images. Their labels, if any, only score the result."""
+    """Adapt a model to your images. Labels that come with --data only score the result."""
     tables.print_stage(
         audoformer.adapt(model, data, out, config=config, overwrite=overwrite, resume=resume, **settings), out
     )
@@ -117,7 +119,7 @@ def adapt(
 @with_settings("predict", defaults=FROM_THE_MODEL)
 def evaluate(
     model: Model,
-    data: Labelled,
+    data: SeveralLabelled,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     **settings: Any,
 ) -> None:
@@ -133,7 +135,7 @@ def evaluate(
 @with_settings("predict", defaults=FROM_THE_MODEL)
 def predict(
     model: Model,
-    data: Images,
+    data: SeveralImages,
     out: Annotated[Path, path_option("FILE.csv", "The file to write.")],
     **settings: Any,
 ) -> None:
@@ -146,12 +148,15 @@ def predict(
 def export(
     model: Model,
     out: Annotated[
-        Path, path_option("FILE.onnx|DIR", "An ONNX file, or a folder for the model's original form.")
+        Path,
+        path_option(
+            "FILE|DIR", "An .onnx file, a .pth state dict, or a folder in the model's original form."
+        ),
     ],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that --out holds.")] = False,
     **settings: Any,
 ) -> None:
-    """Write a model as ONNX, or back in the Hugging Face or timm form that it came in."""
+    """Write a model as ONNX, or back in the form that it came in."""
     audoformer.export(model, out, overwrite=overwrite, **settings)
     tables.say(f"Wrote {out}")
 
@@ -162,6 +167,19 @@ def report(
 ) -> None:
     """Write RUN/report.html, one page that shows what the run changed."""
     tables.say(f"Report: {audoformer.report(run)}")
+
+
+@app.command()
+def check(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of a finished adaptation.")],
+    more: Annotated[int, typer.Option(metavar="N", help="First add this many images to review.csv.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say whether adaptation helped, from the labels that you filled into RUN/review.csv."""
+    result = audoformer.check(run, more=more)
+    tables.say(json.dumps(asdict(result)) if as_json else str(result))
+    if result.verdict == "undecided" and result.labelled and not (as_json or more):
+        tables.say(f"If review.csv has no empty rows left, --more {result.labels_needed} adds them.")
 
 
 @app.command()

@@ -20,12 +20,20 @@ Labelled = Annotated[
     Path, path_option("DATA", "Labelled images: a folder of class folders, a list or a CSV.")
 ]
 Images = Annotated[Path, path_option("DATA", "Images: a folder, a list or a CSV. Labels are not needed.")]
+SeveralLabelled = Annotated[
+    list[Path],
+    path_option("DATA", "Labelled images: a folder of class folders, a list or a CSV. May be repeated."),
+]
+SeveralImages = Annotated[
+    list[Path],
+    path_option("DATA", "Images: a folder, a list or a CSV. Labels are not needed. May be repeated."),
+]
 Model = Annotated[
     str,
     typer.Option(
         "--model",
         metavar="MODEL",
-        help="A run folder; a Hugging Face or timm ViT classifier, by name or folder; or a state dict.",
+        help="A run folder; a Hugging Face or timm classifier, by name or folder; or a state dict.",
         show_default=False,
     ),
 ]

@@ -1,15 +1,16 @@
 """The closing tables."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
 from audoformer.processes import is_writer
+from audoformer.reports.wording import evidence_sentences
 
 if TYPE_CHECKING:
     from audoformer.api import RunSummary
@@ -50,18 +51,31 @@ def print_stage(summary: "Summary", out: Path) -> None:
             table.add_row(name, f"{before:.1f}%", f"{after:.1f}%", f"{after - before:+.1f}")
     if adapted:
         table.add_row("predictions changed", "", "", f"{summary.changed_predictions:,}")
-    notes = []
-    if summary.health:
-        notes.append("Class shares: {assumed_shares}. Without labels: {verdict}.".format(**summary.health))
     ran = ", ".join(
         f"{name} {value}".lower() for name, value in summary.backends.items() if value is not None
     )
     say(
+        *(_verdict(summary.health) if summary.health else ()),
         table,
-        *notes,
+        *(_evidence(summary.health, summary.inputs) if summary.health else ()),
         f"Took {timedelta(seconds=round(summary.seconds))} on {summary.device} ({ran}).",
         f"Model: {out}" + (f"\nPredictions: {out / 'predictions.csv'}" if adapted else ""),
     )
+    if adapted and summary.changed_predictions and (out / "review.csv").exists():
+        say(
+            f"For proof, label the images in {out / 'review.csv'} (`report` shows them), then "
+            f"run `check {out}`."
+        )
+
+
+def _verdict(health: Mapping[str, Any]) -> list[str]:
+    reasons = [f"  {reason}" for reason in health.get("reasons", ())]
+    next_step = [f"Next: {health['next_step']}"] if health.get("next_step") else []
+    return [f"Verdict: {health['verdict']}.", *reasons, *next_step]
+
+
+def _evidence(health: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[str]:
+    return [f"Class shares: {health['assumed_shares']}.", *evidence_sentences(health, inputs)]
 
 
 def print_scores(scores: "Scores") -> None:

@@ -1,56 +1,80 @@
-"""A `Dataset` in memory, written to temporary files so that every loader and cache can serve it."""
+"""A `Dataset` in memory, whose items stand where files would."""
 
-import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+import hashlib
+import io
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
 
 from audoformer.data.decoding import as_shown
-from audoformer.data.entries import MAX_IMAGES, Entry
+from audoformer.data.entries import MAX_IMAGES
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError
 
 _ROUNDING = 2  # grey levels by which a normalised tensor may overshoot
+_IMAGE_KEYS = ("image", "img", "pixel_values")
+_LABEL_KEYS = ("label", "labels", "target")
 
 
-@dataclass(frozen=True)
-class SpooledDataset:
-    entries: list[Entry]
+class DatasetItem:
+    def __init__(self, dataset: Any, index: int, preprocessing: Callable[[], Preprocessing]) -> None:
+        """`preprocessing` is asked for only if the item is a tensor of floats."""
+        self._dataset = dataset
+        self.index = index
+        self._preprocessing = preprocessing
+        self.label: str | int | None = None
+        """Known once the picture has been read."""
 
     def __str__(self) -> str:
-        return "the dataset"
+        return f"Item {self.index} of the dataset"
+
+    def picture(self) -> Image.Image:
+        item = self._dataset[self.index]
+        if isinstance(item, Mapping):
+            item = [
+                next((item[key] for key in keys if key in item), None) for keys in (_IMAGE_KEYS, _LABEL_KEYS)
+            ]
+        image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
+        self.label = _label(label, _class_names(self._dataset, self.index))
+        return _picture(image, self._preprocessing)
 
 
-@contextmanager
-def as_files(data: Any, preprocessing: Preprocessing) -> Iterator[Path | SpooledDataset]:
-    """A path as it is, and a dataset as files that last as long as the context."""
-    if isinstance(data, str | os.PathLike):
-        yield Path(data)
-        return
-    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        raise InputError(f"The data must be a path or a Dataset with a length, not {type(data).__name__}.")
-    if not 0 < len(data) <= MAX_IMAGES:
-        raise InputError(f"A dataset must have from 1 to {MAX_IMAGES:,} images, not {len(data):,}.")
-    names = getattr(data, "classes", None)
-    with tempfile.TemporaryDirectory(prefix="audoformer-") as folder:
-        entries = []
-        for index in range(len(data)):
-            item, path = data[index], Path(folder) / f"{index}.png"
-            image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
-            try:
-                _picture(image, preprocessing).save(path, compress_level=1)
-                entries.append(Entry(path, _label(label, names)))
-            except (ValueError, TypeError, IndexError) as error:
-                raise InputError(f"Item {index} of the dataset: {error}") from error
-        yield SpooledDataset(entries)
+def dataset_items(dataset: Any, preprocessing: Callable[[], Preprocessing]) -> list[DatasetItem]:
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(f"The data must be a path or a Dataset with a length, not {type(dataset).__name__}.")
+    if not 0 < len(dataset) <= MAX_IMAGES:
+        raise InputError(f"A dataset must have from 1 to {MAX_IMAGES:,} images, not {len(dataset):,}.")
+    return [DatasetItem(dataset, index, preprocessing) for index in range(len(dataset))]
+
+
+def pixel_digest(picture: Image.Image) -> bytes:
+    return hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).digest()
+
+
+def png_digest(picture: Image.Image) -> bytes:
+    """What format version 1 knew a dataset's image by. Its checkpoints have their rows in that order."""
+    picture.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+    return hashlib.sha256(buffer.getvalue()).digest()
+
+
+def _class_names(dataset: Any, index: int) -> Any:
+    """Those that this item's label counts in: a `Subset` and a `ConcatDataset` have none of their own."""
+    if (names := getattr(dataset, "classes", None)) is not None:
+        return names
+    if isinstance(dataset, Subset):
+        return _class_names(dataset.dataset, int(dataset.indices[index]))
+    if isinstance(dataset, ConcatDataset):
+        part = bisect_right(dataset.cumulative_sizes, index)
+        return _class_names(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+    features = getattr(dataset, "features", None)  # Hugging Face's
+    keys = [key for key in _LABEL_KEYS if isinstance(features, Mapping) and key in features]
+    return getattr(features[keys[0]], "names", None) if features is not None and keys else None
 
 
 def _label(label: Any, names: Any) -> str | int | None:
@@ -60,29 +84,40 @@ def _label(label: Any, names: Any) -> str | int | None:
     return str(names[number]) if names is not None and number >= 0 else number
 
 
-def _picture(image: Any, preprocessing: Preprocessing) -> Image.Image:
+def _picture(image: Any, preprocessing: Callable[[], Preprocessing]) -> Image.Image:
     if isinstance(image, Image.Image):
         return as_shown(image)
     if isinstance(image, np.ndarray) and image.dtype == np.uint8:
         return as_shown(Image.fromarray(image))
     if isinstance(image, Tensor) and image.ndim == 3 and image.dtype == torch.uint8:
         return as_shown(Image.fromarray(image.cpu().permute(1, 2, 0).squeeze(2).numpy()))
-    if isinstance(image, Tensor) and image.is_floating_point():
-        return _from_model_input(image.detach().cpu().float(), preprocessing)
+    if isinstance(image, Tensor) and image.ndim == 3 and image.is_floating_point():
+        return _from_floats(image.detach().cpu().float(), preprocessing())
     raise InputError(f"expected a PIL image, an array of bytes or a tensor, not {type(image).__name__}.")
 
 
-def _from_model_input(image: Tensor, how: Preprocessing) -> Image.Image:
-    """The square whose centre crop, normalised, is `image`."""
-    expected = (3, how.image_size, how.image_size)
+def _from_floats(image: Tensor, how: Preprocessing) -> Image.Image:
+    """The model's input gives the square that it is the centre of; `ToTensor`'s output, its picture."""
+    values = image.permute(1, 2, 0).numpy()
+    fits = image.shape == how.input_shape
+    pixels = 255 * (values * how.std + how.mean) if fits else values
+    unnormalised = not fits or (_is_whole(255 * values) and not _is_whole(pixels))
+    if 0 <= values.min() <= values.max() <= 1 and unnormalised:
+        return _picture((255 * image).round().byte(), lambda: how)
     problem = (
-        f"a float tensor must be the model's input, {expected} and normalised by {how.mean} and {how.std}"
+        f"a float tensor must be a picture from 0 to 1, or the model's input: {how.input_shape} and "
+        f"normalised by {how.mean} and {how.std}"
     )
-    if image.shape != expected:
+    if not fits:
         raise InputError(f"{problem}, but it is {tuple(image.shape)}. PIL images need no transform.")
-    pixels = 255 * (image.permute(1, 2, 0).numpy() * how.std + how.mean)
-    if not -_ROUNDING <= pixels.min() <= pixels.max() <= 255 + _ROUNDING:
-        raise InputError(f"{problem}, but its values are out of that range. PIL images need no transform.")
+    if how.library or not -_ROUNDING <= pixels.min() <= pixels.max() <= 255 + _ROUNDING:
+        cause = "this model's processor takes pictures" if how.library else "its values are out of that range"
+        raise InputError(f"{problem}, but {cause}. PIL images need no transform.")
     start = how.crop_start(how.side)
     padding = [(start, how.margin - start)] * 2 + [(0, 0)]
-    return Image.fromarray(np.pad(pixels.round().clip(0, 255).astype(np.uint8), padding, "reflect"))
+    square = np.pad(pixels.round().clip(0, 255).astype(np.uint8), padding, "reflect")
+    return Image.fromarray(square.repeat(3 // len(how.mean), axis=2))
+
+
+def _is_whole(grey_levels: np.ndarray) -> bool:
+    return bool(np.abs(grey_levels - grey_levels.round()).max() < 0.01)

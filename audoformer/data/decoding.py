@@ -1,10 +1,29 @@
 """Decode a file into the picture that a viewer shows."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
 import numpy as np
 from PIL import Image, ImageOps
 
 # Pillow can open more, some of it through outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
+
+
+class _Item(Protocol):
+    def picture(self) -> Image.Image: ...
+
+
+Source = Path | _Item
+"""An image's file, or an item of a `Dataset`."""
+
+
+@contextmanager
+def opened(source: Source) -> Iterator[Image.Image]:
+    with Image.open(source, formats=FORMATS) if isinstance(source, Path) else source.picture() as image:
+        yield image
 
 
 def as_shown(image: Image.Image) -> Image.Image:

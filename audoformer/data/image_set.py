@@ -1,75 +1,164 @@
 """A listed, checked and labelled set of images."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from audoformer.data.checking import readable_in_content_order
 from audoformer.data.classes import UNLABELLED, label_indices, source_classes
-from audoformer.data.datasets import SpooledDataset
+from audoformer.data.datasets import DatasetItem, dataset_items, pixel_digest
+from audoformer.data.decoding import Source
+from audoformer.data.entries import Entry
 from audoformer.data.listing import list_images
+from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError, some_of
 from audoformer.reporting import Reporter
 
 Labels = Literal["optional", "required", "ignored"]
 
 
+class Decoded(NamedTuple):
+    squares: Tensor
+    """[listed images, side, side, 3] bytes."""
+    rows: Tensor
+    """Where each image of the set is in them."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How images are read."""
+
+    model: Callable[[], Preprocessing] | None = None
+    """The model's preprocessing, which a dataset's tensors may have been through."""
+    keep: Sequence[Preprocessing] = ()
+    """The pictures are kept in these forms, if all fit `budget` bytes, so that none is decoded twice."""
+    budget: int = 0
+    digest_of: Callable[[Image.Image], bytes] = pixel_digest
+
+
 @dataclass(frozen=True)
 class ImageSet:
-    paths: list[Path]
+    sources: list[Source]
     """In the order of their content, which labels have no part in."""
+    digests: list[bytes]
     labels: Tensor
     """Indices into `classes`, and -1 where there is none."""
     classes: list[str]
     listed_order: list[int]
-    """The indices of `paths` in the order that the user's folder or list has them."""
-    digest: str
-    """Of the images' bytes and, for a source, their labels."""
-    from_dataset: bool
+    """The indices of `sources` in the order that the user's folder or list has them."""
+    decoded: dict[Preprocessing, Decoded] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.sources)
 
     def name(self, index: int) -> str:
         """What the user knows an image by: its path, or its position in their `Dataset`."""
-        return self.paths[index].stem if self.from_dataset else str(self.paths[index])
+        source = self.sources[index]
+        return str(source.index if isinstance(source, DatasetItem) else source)
+
+    def digest(self, labels: Tensor | None = None) -> str:
+        """Of the images and, if they are to count, their labels."""
+        names = [""] * len(self) if labels is None else [[*self.classes, ""][at] for at in labels.tolist()]
+        parts = (
+            content + name.encode(errors="replace") for content, name in zip(self.digests, names, strict=True)
+        )
+        return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
+def is_location(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def locations_in(data: Any) -> list[Any]:
+    """The folders or files that `data` names; none, if it is a `Dataset`."""
+    several = isinstance(data, list | tuple) and all(map(is_location, data))
+    return list(data) if several else [data] * is_location(data)
 
 
 def open_images(
-    data: str | Path | SpooledDataset,
+    data: Any,
     classes: Sequence[str] | None,
     skip_bad: bool,
     reporter: Reporter,
     labels: Labels = "optional",
+    reading: Reading | None = None,
+    further: Sequence[Source] = (),
 ) -> ImageSet:
-    """Open images for a model with these `classes` or, with None, a source set that defines its own."""
-    entries = data.entries if isinstance(data, SpooledDataset) else list_images(data, classes or (), reporter)
-    is_source = classes is None
-    classes = source_classes(entries, reporter) if classes is None else classes
-    indices = (
-        [UNLABELLED] * len(entries) if labels == "ignored" else label_indices(entries, classes, reporter)
-    )
-    readable = readable_in_content_order([entry.path for entry in entries], skip_bad, reporter)
-    order, digest = [at for _, at in readable], hashlib.sha256()
-    for content, at in readable:
-        digest.update(content + (classes[indices[at]].encode(errors="replace") if is_source else b""))
-    if is_source and (empty := sorted(set(range(len(classes))) - {indices[at] for at in order})):
+    """Open images for a model with these `classes` or, with None, a source set that defines its own.
+
+    `further` images join the set, without labels.
+    """
+    reading, is_source = reading or Reading(), classes is None
+
+    def named(groups: list[list[Entry]]) -> tuple[Sequence[str], list[int]]:
+        """Each location's labels are read by themselves: one may have names, and another numbers."""
+        found = (
+            source_classes([e for group in groups for e in group], reporter) if classes is None else classes
+        )
+        if labels == "ignored":
+            return found, [UNLABELLED] * sum(map(len, groups))
+        return found, [at for group in groups for at in label_indices(group, found, reporter)]
+
+    sources: list[Source]
+    if locations := locations_in(data):
+        groups = _without_repeats([list_images(place, classes or (), reporter) for place in locations])
+        sources = [entry.path for group in groups for entry in group]
+        classes, indices = named(groups)
+    else:
+        items = dataset_items(data, reading.model or _no_model)
+        sources = list(items)
+    listed = set(sources)
+    sources += [source for source in further if source not in listed]
+    fit = len(sources) * sum(3 * how.side**2 for how in reading.keep) <= reading.budget
+    squares = {how: np.empty((len(sources), how.side, how.side, 3), np.uint8) for how in reading.keep if fit}
+    readable = readable_in_content_order(sources, skip_bad, reporter, squares, reading.digest_of)
+    if not locations:
+        classes, indices = named([[Entry(Path(str(item.index)), item.label) for item in items]])
+    assert classes is not None
+    own = {content for content, at in readable if at < len(indices)}
+    readable = [(content, at) for content, at in readable if at < len(indices) or content not in own]
+    order = [at for _, at in readable]
+    found = torch.tensor(indices + [UNLABELLED] * (len(sources) - len(indices)))[order]
+    if is_source and (empty := sorted(set(range(len(classes))) - set(found.tolist()))):
         raise InputError(
             f"The source has no readable image of class {some_of([classes[at] for at in empty])}. "
             "Numbered classes must count from 0, without gaps."
         )
-    if labels == "required" and all(indices[at] == UNLABELLED for at in order):
+    if labels == "required" and (found == UNLABELLED).all():
         raise InputError(
-            f"No image in {data} is labelled with one of the model's classes ({some_of(classes, 4)}). "
-            "Use `predict` for images without labels."
+            f"No image in {some_of([str(place) for place in locations]) or 'the dataset'} is "
+            "labelled with one "
+            f"of the model's classes ({some_of(classes, 4)}). Use `predict` for images without labels."
         )
     return ImageSet(
-        paths=[entries[at].path for at in order],
-        labels=torch.tensor(indices)[order],
+        sources=[sources[at] for at in order],
+        digests=[content for content, _ in readable],
+        labels=found,
         classes=list(classes),
         listed_order=sorted(range(len(order)), key=order.__getitem__),
-        digest=digest.hexdigest(),
-        from_dataset=isinstance(data, SpooledDataset),
+        decoded={
+            how: Decoded(torch.from_numpy(whole), torch.tensor(order)) for how, whole in squares.items()
+        },
     )
+
+
+def _without_repeats(groups: list[list[Entry]]) -> list[list[Entry]]:
+    """An image that two locations name counts for the first."""
+    earlier: set[Path] = set()
+    kept = []
+    for group in groups:
+        kept.append([entry for entry in group if entry.path not in earlier])
+        earlier.update(entry.path for entry in group)
+    return list(filter(None, kept))
+
+
+def _no_model() -> Preprocessing:
+    raise InputError("a tensor of floats needs a model to be read for. Give PIL images.")

@@ -32,13 +32,18 @@ _LABEL_HEADINGS = (
 )
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
     line: int
     path: str
     label: str
 
 
-def read_list(file: Path, classes: Collection[str]) -> list[Entry]:
+def read_rows(file: Path) -> list[Row]:
+    """With the labels as they were typed."""
+    return _read(file)[0]
+
+
+def _read(file: Path) -> tuple[list[Row], bool]:
     try:
         text = read_text(file, _MAX_BYTES)
     except InputError as error:
@@ -46,7 +51,11 @@ def read_list(file: Path, classes: Collection[str]) -> list[Entry]:
     if text.count("\n") > MAX_IMAGES + 1:
         raise InputError(f"{file} has more than the limit of {MAX_IMAGES:,} lines.")
     is_table = file.suffix.lower() in (".csv", ".tsv") or _has_tabbed_heading(text)
-    rows = list((_table_rows if is_table else _line_rows)(file, text))
+    return list((_table_rows if is_table else _line_rows)(file, text)), is_table
+
+
+def read_list(file: Path, classes: Collection[str]) -> list[Entry]:
+    rows, is_table = _read(file)
     # A table's numbers are names where the classes are named so, as digits' are.
     names = set(classes or (Path(row.path).parent.name for row in rows)) if is_table else set()
     labels = _meanings({row.label for row in rows}, names)
@@ -81,10 +90,10 @@ def _has_tabbed_heading(text: str) -> bool:
     return "\t" in first.strip() and not first.startswith("#") and not re.search(IMAGE_SUFFIX, first, re.I)
 
 
-def _line_rows(file: Path, text: str) -> Iterator[_Row]:
+def _line_rows(file: Path, text: str) -> Iterator[Row]:
     for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
         if match := _LINE.fullmatch(line):
-            yield _Row(number, match[1].replace("\\", "/"), (match[2] or "").strip('"'))
+            yield Row(number, match[1].replace("\\", "/"), (match[2] or "").strip('"'))
         elif line and not line.startswith("#") and not (number == 1 and _is_heading(line)):
             raise InputError(f"{file}, line {number}: expected `image label` or `image`, not {line[:80]!r}.")
 
@@ -93,7 +102,7 @@ def _is_heading(line: str) -> bool:
     return bool(_PATH_HEADING.match(line)) and not re.search(r"[./\\\d]", line)
 
 
-def _table_rows(file: Path, text: str) -> Iterator[_Row]:
+def _table_rows(file: Path, text: str) -> Iterator[Row]:
     # The separator is the one that splits the first image's path from its neighbours.
     after = re.search(rf'{IMAGE_SUFFIX}"? *([,;\t]|$)', text, re.IGNORECASE | re.MULTILINE)
     if after is None:
@@ -117,7 +126,7 @@ def _table_rows(file: Path, text: str) -> Iterator[_Row]:
             path, label = (cells[at] if at is not None and at < len(cells) else "" for at in columns)
             if not is_image_name(path):
                 raise csv.Error(f"{path[:80]!r} is not the path of an image")
-            yield _Row(line, path.replace("\\", "/"), label)
+            yield Row(line, path.replace("\\", "/"), label)
     except csv.Error as error:
         if "field limit" in str(error):  # where an open quote runs on through a long file
             raise InputError(f"{file}, line {last_line + 1}: a quote is opened and not closed.") from error

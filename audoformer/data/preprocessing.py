@@ -1,12 +1,17 @@
 """How a picture becomes a model's input: resized to a square, cropped, and normalised."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from audoformer.data.decoding import FORMATS, as_shown
+from audoformer.data import library_transforms
+from audoformer.data.decoding import Source, as_shown, opened
+from audoformer.errors import InputError
 
 # A strip that is longer than this many times its width is trimmed first, or it would resize to gigabytes.
 _MAX_ASPECT = 32
@@ -17,6 +22,7 @@ class Preprocessing:
     image_size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    """Both have a value for each channel: three, or one for a model of grey pictures."""
     resize_to: int | None = None
     """The side of the square that the input is cropped from, if it is not 8/7 of the input's."""
     keep_aspect: bool = False
@@ -24,6 +30,12 @@ class Preprocessing:
     interpolation: str = "bilinear"
     round_crop: bool = False
     """Place the centre crop as torchvision does, by rounding, where the default rounds down."""
+    library: str | None = field(default=None, repr=False)
+    """A library's own transform, as JSON, where it does more than resize and crop."""
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        return len(self.mean), self.image_size, self.image_size
 
     @property
     def side(self) -> int:
@@ -35,7 +47,28 @@ class Preprocessing:
 
     @property
     def is_plain_squash(self) -> bool:
-        return not (self.keep_aspect or self.round_crop) and self.interpolation == "bilinear"
+        special = self.keep_aspect or self.round_crop or self.library or len(self.mean) == 1
+        return not special and self.interpolation == "bilinear"
+
+    def by_library(self, name: str, config: Mapping[str, Any]) -> "Preprocessing":
+        library = json.dumps({"name": name, "config": config})
+        return replace(self, resize_to=self.image_size, keep_aspect=False, library=library)
+
+    def with_channels(self, channels: int) -> "Preprocessing":
+        """A grey model takes the mean of a colour model's statistics, as timm gives it."""
+        if channels not in (1, 3):
+            raise InputError(f"it takes {channels} channels, and pictures have one or three.")
+        mean, std = (
+            part if len(part) == channels else (fmean(part),) * channels for part in (self.mean, self.std)
+        )
+        return replace(self, mean=mean, std=std)
+
+    def stating(
+        self, mean: Sequence[float] | None = None, std: Sequence[float] | None = None
+    ) -> "Preprocessing":
+        """With those of the two that are given."""
+        stated = replace(self, mean=tuple(mean or self.mean), std=tuple(std or self.std))
+        return stated.with_channels(len(self.mean))
 
     def at_size(self, image_size: int) -> "Preprocessing":
         side = self.resize_to and round(self.resize_to * image_size / self.image_size)
@@ -44,6 +77,10 @@ class Preprocessing:
     def square(self, image: Image.Image) -> np.ndarray:
         """The picture as [side, side, 3] bytes, whose centre crop is what evaluation sees."""
         image, side = as_shown(image), self.side
+        if self.library:
+            image = Image.fromarray(library_transforms.as_bytes(self.library, len(self.mean))(image))
+        if len(self.mean) == 1:
+            image = image.convert("L")
         lengths = (side, side)
         if self.keep_aspect:
             shorter = min(image.size)
@@ -52,12 +89,18 @@ class Preprocessing:
             lengths = (side * image.width // shorter, side * image.height // shorter)
         left, top = (self.crop_start(length) - self.margin // 2 for length in lengths)
         resized = image.resize(lengths, Image.Resampling[self.interpolation.upper()])
-        return np.array(resized.crop((left, top, left + side, top + side)))
+        return np.array(resized.crop((left, top, left + side, top + side)).convert("RGB"))
 
     def crop_start(self, length: int) -> int:
         spare = length - self.image_size
         return round(spare / 2) if self.round_crop else spare // 2
 
-    def read_square(self, path: Path) -> np.ndarray:
-        with Image.open(path, formats=FORMATS) as image:
+    def read_square(self, source: Source) -> np.ndarray:
+        with opened(source) as image:
             return self.square(image)
+
+    def model_input(self, image: Image.Image) -> np.ndarray:
+        """What the loaders give for the picture in evaluation: [channels, size, size]."""
+        centre = slice(self.margin // 2, self.margin // 2 + self.image_size)
+        pixels = self.square(image)[centre, centre, : len(self.mean)] / 255
+        return ((pixels - self.mean) / self.std).transpose(2, 0, 1).astype(np.float32, order="C")

@@ -18,6 +18,7 @@ class Stream(IntEnum):
     HOLDOUT = 2
     METHOD = 3
     STEP = 4
+    REVIEW = 5
 
 
 def generator(seed: int, stream: Stream, counter: int = 0) -> np.random.Generator:

@@ -10,15 +10,17 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from audoformer.data.image_set import open_images
+from audoformer.data.image_set import ImageSet, open_images
 from audoformer.errors import InputError
 from audoformer.files import require_writable
 from audoformer.model.network import AudoFormer
+from audoformer.model.vit_backbone import require_vit
 from audoformer.reporting import Reporter
 from audoformer.reports import plots, saliency
 from audoformer.runs.opening import open_model
+from audoformer.runtime.checks import check_machine, explaining_failures
 from audoformer.settings import choose, resolve
-from audoformer.training.prepare import check_machine, classify_images, explaining_failures
+from audoformer.training.inference import classify_images
 
 # For each kind, the usual number of images and the most.
 _COUNTS = {"grad-cam": (4, 32), "attention": (3, 32), "tsne": (3000, 20_000)}
@@ -48,24 +50,30 @@ def figure(
     titles = ["/".join(Path(name).parts[-2:]) for name in networks]
     classes = next(iter(networks.values())).classes
 
-    def sample(location: str | Path) -> list[Path]:
+    def sample(location: str | Path) -> tuple[ImageSet, list[int]]:
         # The content order is as good as a shuffle, and the same every time.
-        return open_images(location, classes, resolved.skip_bad, reporter, "ignored").paths[:count]
+        images = open_images(location, classes, resolved.skip_bad, reporter, "ignored")
+        return images, list(range(len(images)))[:count]
 
     with reporter.showing_bars(), explaining_failures():
-        paths = sample(data)
+        target, shown = sample(data)
         if kind == "tsne":
-            both, panels = paths + (sample(source) if source else []), []
+            sets, panels = [(target, shown), *([sample(source)] if source else [])], []
             for title, network in zip(titles, networks.values(), strict=True):
-                batches = list(classify_images(network, both, resolved, reporter))
+                batches = [
+                    batch for part in sets for batch in classify_images(network, *part, resolved, reporter)
+                ]
                 points = _embedded(torch.cat([batch.features for batch in batches]))
-                predicted = torch.cat([batch.logits.argmax(dim=1) for batch in batches]).cpu().numpy()
-                panels.append((title, points[: len(paths)], predicted[: len(paths)], points[len(paths) :]))
+                predicted = [
+                    network.classes[at] for batch in batches for at in batch.logits.argmax(dim=1).tolist()
+                ]
+                panels.append((title, points[: len(shown)], predicted[: len(shown)], points[len(shown) :]))
             plots.save(plots.feature_maps(panels), file)
             return
         columns: list[tuple[str, Sequence[np.ndarray], Sequence[str]]] = []
         for title, network in zip(titles, networks.values(), strict=True):
-            images = torch.stack([network.preprocess(Image.open(path)) for path in paths]).to(device)
+            require_vit(network.backbone, f"`figure {kind}`")
+            images = torch.stack([network.preprocess(Image.open(target.name(at))) for at in shown]).to(device)
             network.to(device)
             columns += (
                 _attention(network, images) if kind == "attention" else [_grad_cam(title, network, images)]

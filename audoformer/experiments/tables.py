@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from audoformer.files import replacing
-from audoformer.runs.results import as_text
+from audoformer.runs.predictions import as_text
 
 Cell = str | Sequence[float]
 """Text, or a figure for each seed."""

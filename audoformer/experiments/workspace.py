@@ -15,6 +15,7 @@ from audoformer.methods import adaptation, without_ignored
 from audoformer.processes import processes_in_all
 from audoformer.reporting import Reporter
 from audoformer.runs.folder import SUMMARY
+from audoformer.runs.migrations import ADDED_SETTINGS
 from audoformer.runs.storage import WEIGHTS
 from audoformer.settings import INHERITED, Job, choose, deciding, names_for, resolve
 
@@ -67,8 +68,14 @@ class Workspace:
         # What a model hands down is unknown here, and is told apart by the model's digest.
         resolved = resolve(choose(settings, None, job), dict.fromkeys(INHERITED) if model else None)
         weights = content_digest(model / WEIGHTS) if model else None
-        digest = hashlib.sha256(repr((deciding(resolved, job), str(data.resolve()), weights)).encode())
-        for name in ("classes", "class_shares"):
+        # As format version 1 named its runs, so that those are still found.
+        inputs = {
+            name: True if (name, value) == ("adm", None) else value
+            for name, value in deciding(resolved, job).items()
+            if value or name not in ADDED_SETTINGS
+        }
+        digest = hashlib.sha256(repr((inputs, str(data.resolve()), weights)).encode())
+        for name in ("classes", "class_shares", "labels"):
             if (file := Path(settings.get(name) or "").expanduser()).is_file():
                 digest.update(content_digest(file))
         return self.path / kind / f"{label}-{digest.hexdigest()[:8]}"

@@ -4,16 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from audoformer.core import health
 from audoformer.core.centroids import CentroidLabeller
 from audoformer.core.evidence import Evidence
-from audoformer.core.labelling import NEIGHBOURS, Labeller
+from audoformer.core.fitter import Fitter
+from audoformer.core.labelling import NEIGHBOURS
 from audoformer.core.outputs import Outputs
 from audoformer.data.class_files import read_shares
 from audoformer.data.transfer import to_device
 from audoformer.methods.shared.banks import as_bank_rows, write_rows
 from audoformer.methods.shared.base import Adaptation, Conclusion, Observe, Step
-from audoformer.methods.shared.losses import both_cross_entropies, information_maximisation
+from audoformer.methods.shared.losses import both_cross_entropies, information_maximisation, mean_of
 from audoformer.model.head_update import absorb, reachable_logits, through_head
 from audoformer.model.network import AudoFormer
 from audoformer.settings import Settings
@@ -37,6 +37,10 @@ class AudoFormerMethod(Adaptation):
         "easy_samples",
         "knn",
         "live_banks",
+        "guide",
+        "prompt",
+        "labels",
+        "unknown",
     )
     state_names = ("banks", "labels", "easy", "easy_rows", "class_prior", "labelling", "centroids", "anchor")
 
@@ -61,9 +65,9 @@ class AudoFormerMethod(Adaptation):
         self._plain = settings.preset == "paper" or not settings.refit
 
     @property
-    def _labeller(self) -> Labeller:
-        neighbours = self.settings.neighbours or NEIGHBOURS
-        return Labeller(self._class_shares, neighbours, self.backends["knn"], self.labelling, self._plain)
+    def _fitter(self) -> Fitter:
+        graph = self._class_shares, self.settings.neighbours or NEIGHBOURS, self.backends["knn"]
+        return Fitter(*graph, self.labelling, self.unknown, self.settings.seed, self.memory, self._plain)
 
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
         self.fill_banks(epoch, observe)
@@ -73,12 +77,13 @@ class AudoFormerMethod(Adaptation):
     def losses(self, step: Step) -> dict[str, Tensor]:
         outputs, indices, settings = step.forward(), step.indices, self.settings
         labels = self.labels[indices]
+        known = labels >= 0 if self.unknown else None
         terms = {
-            "im": information_maximisation(outputs.logits, self.class_prior),
+            "im": information_maximisation(outputs.logits, self.class_prior, known),
             "cst": (
                 both_cross_entropies(outputs, labels)
                 if settings.adm_loss
-                else F.cross_entropy(outputs.logits, labels)
+                else mean_of(F.cross_entropy(outputs.logits, labels.clamp(min=0), reduction="none"), known)
             ),
         }
         loss = terms["im"] + settings.alpha * terms["cst"]
@@ -86,7 +91,8 @@ class AudoFormerMethod(Adaptation):
             terms["cmk"] = self._alignment(step, outputs.features, labels.where(~self.easy[indices], -1))
             loss = loss + settings.beta * terms["cmk"]
         if self.anchor:
-            terms["anchor"] = F.cross_entropy(outputs.logits, self.anchor["probs"][indices])
+            strayed = F.cross_entropy(outputs.logits, self.anchor["probs"][indices], reduction="none")
+            terms["anchor"] = mean_of(strayed, known)
             loss = loss.lerp(terms["anchor"], self.anchor["weight"])
         write_rows(self.banks, indices, outputs)
         return {"loss": loss, **terms}
@@ -101,24 +107,30 @@ class AudoFormerMethod(Adaptation):
         return outputs
 
     def conclude(self, before: Outputs, after: Outputs) -> Conclusion:
-        findings, warning = health.examine(
-            before, after, self._labeller.assumption, self._labeller.tests_prior
+        found = self._fitter.conclude(
+            Evidence(before.embeddings, before.logits, **self.evidence), before, after
         )
-        return Conclusion(findings, [warning] if warning else [], self.labels)
+        return Conclusion(found.health, found.warnings, found.labels, found.detector, found.memory)
 
     def _relabel(self, calibrated: bool = False) -> None:
-        settings, banks, labeller = self.settings, self.banks, self._labeller
+        settings, banks, fitter = self.settings, self.banks, self._fitter
         centroids = CentroidLabeller(
             settings.centroid_momentum,
-            labeller.neighbours,
+            fitter.neighbours,
             settings.temperature,
-            labeller.knn_backend,
+            fitter.knn_backend,
             self.centroids,
         )
         papers = centroids(banks) if settings.pseudo_labels == "centroids" else None
         reach = reachable_logits(self.model) if settings.refit else None
         evidence = Evidence(banks.embeddings, banks.logits, **self.evidence)
-        labelling = labeller(evidence, papers.labels if papers else None, reach, calibrated=calibrated)
+        labelling = fitter(
+            evidence,
+            papers.labels if papers else None,
+            reach,
+            calibrated=calibrated,
+            classify=self._logits_of,
+        )
         self.labels, self.class_prior, weight = labelling.labels, labelling.class_prior, 1 - labelling.freedom
         self.anchor = (
             {"probs": labelling.targets, "weight": banks.logits.new_tensor(weight)} if weight else {}
@@ -128,6 +140,9 @@ class AudoFormerMethod(Adaptation):
         if settings.refit:
             absorb(self.model, labelling.head, banks.embeddings)
             self.banks = as_bank_rows(through_head(self.model, banks))
+
+    def _logits_of(self, embeddings: Tensor) -> Tensor:
+        return through_head(self.model, self.banks._replace(embeddings=embeddings)).logits
 
     def _alignment(self, step: Step, features: Tensor, hard_labels: Tensor) -> Tensor:
         easy = len(self.easy_rows)

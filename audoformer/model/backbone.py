@@ -1,156 +1,51 @@
-"""A timm ViT that also returns the moving average of its blocks' attention."""
+"""What the network needs of the part that turns images into embeddings."""
 
-from typing import Any
+from abc import ABC, abstractmethod
 
-import torch
-from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from audoformer.errors import InputError
-from audoformer.model.prefix_attention import attend_from_prefix, has_plain_attention
-from audoformer_kernels import add_ema_norm
-
-# What a head reads, and how many tokens wide that is. "timm" is the ViT's own pooling.
-POOLINGS = {"timm": 1, "class": 1, "class+distillation": 2, "class+patches": 2}
+from audoformer.model.architecture import Architecture
 
 
-class Backbone(nn.Module):
-    """Runs in two parts, so that the output of the frozen one can be cached.
+class Backbone(nn.Module, ABC):
+    """Can run in two parts, so that the state between its frozen blocks and the rest can be cached."""
 
-    Between them the state is one tensor, [B, parts, tokens, width]: the tokens and, once a captured block has
-    run, the attention accumulator.
-    """
+    embedding_width: int
+    depth: int
+    """How many blocks, or stages, --train-blocks counts."""
 
-    def __init__(self, vit: Any, attention_decay: float, pooling: str = "timm") -> None:
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.vit: Any = vit
-        self.decay = attention_decay
-        self.pooling = pooling
-        self.embedding_width = POOLINGS[pooling] * self.width
-        self.depth = len(vit.blocks)
-        self.first_captured = self.depth // 3
+        self.architecture = architecture
         self.frozen_blocks = 0
         self.reference = False
         self.grad_checkpoint = False
-
-    @property
-    def width(self) -> int:
-        return int(self.vit.embed_dim)
-
-    @property
-    def tokens(self) -> int:
-        return int(self.vit.patch_embed.num_patches + self.vit.num_prefix_tokens)
-
-    @property
-    def state_shape(self) -> tuple[int, int, int]:
-        """Of one image, between the frozen blocks and the rest."""
-        return 1 + (self.frozen_blocks > self.first_captured), self.tokens, self.width
-
-    def resize(self, image_size: int, antialias: bool = True) -> None:
-        vit = self.vit
-        patch = vit.patch_embed.patch_size[0]
-        if image_size % patch:
-            below = max(image_size // patch, 1) * patch
-            raise InputError(
-                f"--image-size {image_size} is not a multiple of this backbone's patch size, {patch}. "
-                f"Try {below} or {below + patch}."
-            )
-        old_grid = list(vit.patch_embed.grid_size)
-        vit.patch_embed.set_input_size(img_size=(image_size, image_size))
-        if vit.pos_embed is not None:
-            positions = resample_abs_pos_embed(
-                vit.pos_embed.detach(),
-                new_size=list(vit.patch_embed.grid_size),
-                old_size=old_grid,
-                num_prefix_tokens=0 if vit.no_embed_class else vit.num_prefix_tokens,
-                antialias=antialias,
-            )
-            vit.pos_embed = nn.Parameter(positions.contiguous())
 
     def require_blocks(self, blocks: int | None) -> None:
         if blocks is not None and blocks > self.depth:
             raise InputError(f"--train-blocks {blocks} is more than this backbone's {self.depth} blocks.")
 
+    @abstractmethod
     def train_last(self, blocks: int | None) -> None:
         """Freeze all that comes before the last `blocks` blocks. With None, or every block, nothing is."""
-        self.frozen_blocks = 0 if blocks is None else self.depth - blocks
-        self.vit.requires_grad_(self.frozen_blocks == 0)
-        for module in (self.vit.blocks[self.frozen_blocks :], self.vit.norm, self.vit.fc_norm):
-            module.requires_grad_(True)
 
-    def forward(self, inputs: Tensor, from_state: bool = False) -> tuple[Tensor, Tensor]:
-        """The pooled token [B, width] and the global attention [B, width, H, W], of images or a state."""
-        if from_state:
-            x, acc = inputs[:, 0], inputs[:, 1] if inputs.shape[1] > 1 else None
-        else:
-            x, acc = self._patch_tokens(inputs), None
-        x, acc = self._blocks(x, acc, self.frozen_blocks if from_state else 0, self.depth)
-        assert acc is not None
-        attention = acc[:, self.vit.num_prefix_tokens :] / (
-            1 - self.decay ** (self.depth - self.first_captured)
-        )
-        return self._pool(x), attention.unflatten(1, self.vit.patch_embed.grid_size).permute(0, 3, 1, 2)
+    @abstractmethod
+    def resize(self, image_size: int) -> None: ...
 
+    @abstractmethod
     def embed(self, inputs: Tensor, from_state: bool = False) -> Tensor:
-        """The pooled token alone, which spares the capture and nearly all of the last block."""
-        x = inputs[:, 0] if from_state else self._patch_tokens(inputs)
-        for index in range(self.frozen_blocks if from_state else 0, self.depth):
-            block = self.vit.blocks[index]
-            if index == self.depth - 1 and self._reads_prefix_only and has_plain_attention(block.attn):
-                count = self.vit.num_prefix_tokens
-                x = x[:, :count] + block.ls1(attend_from_prefix(block.attn, block.norm1(x), count))
-                x = x + block.ls2(block.mlp(block.norm2(x)))
-            else:
-                x = checkpoint(block, x, use_reentrant=False) if self._recomputes(index) else block(x)
-        return self._pool(x)
+        """[B, embedding_width], of images or of their `frozen_state`."""
 
-    def frozen_state(self, images: Tensor) -> Tensor:
-        x, acc = self._blocks(self._patch_tokens(images), None, 0, self.frozen_blocks)
-        return torch.stack([x] if acc is None else [x, acc], dim=1)
+    @abstractmethod
+    def frozen_state(self, images: Tensor) -> Tensor: ...
 
     @property
-    def _reads_prefix_only(self) -> bool:
-        return self.vit.global_pool == "token" and self.pooling != "class+patches" and not self.reference
+    @abstractmethod
+    def state_shape(self) -> tuple[int, ...] | None:
+        """Of one image's `frozen_state`, or None where there is none to cache."""
 
-    def _recomputes(self, index: int) -> bool:
-        return self.grad_checkpoint and index >= self.frozen_blocks and torch.is_grad_enabled()
-
-    def _pool(self, x: Tensor) -> Tensor:
-        x = self.vit.norm(x)
-        if self.pooling == "class+patches":
-            return torch.cat([x[:, 0], x[:, self.vit.num_prefix_tokens :].mean(dim=1)], dim=1)
-        if self.pooling == "timm":
-            pooled: Tensor = self.vit.forward_head(x, pre_logits=True)
-            return pooled
-        return x[:, : POOLINGS[self.pooling]].flatten(1)
-
-    def _patch_tokens(self, images: Tensor) -> Tensor:
-        x: Tensor = self.vit.norm_pre(self.vit._pos_embed(self.vit.patch_embed(images)))
-        return x
-
-    def _blocks(self, x: Tensor, acc: Tensor | None, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
-        for index in range(start, stop):
-            if self._recomputes(index):
-                x, acc = checkpoint(self._block, x, acc, index, use_reentrant=False)
-            else:
-                x, acc = self._block(x, acc, index)
-        return x, acc
-
-    def _block(self, x: Tensor, acc: Tensor | None, index: int) -> tuple[Tensor, Tensor | None]:
-        block = self.vit.blocks[index]
-        if index < self.first_captured:
-            return block(x), acc
-        branch = block.ls1(block.attn(block.norm1(x)))
-        acc = torch.zeros_like(x) if acc is None else acc
-        norm = block.norm2
-        # Nothing reads the patches after the last block, so its MLP can skip them.
-        short = index == self.depth - 1 and index >= self.frozen_blocks and self._reads_prefix_only
-        if isinstance(norm, nn.LayerNorm) and not short and not self.reference:
-            x, acc, normed = add_ema_norm(x, branch, acc, norm.weight, norm.bias, self.decay, norm.eps)
-        else:
-            kept = self.vit.num_prefix_tokens if short else None
-            acc = self.decay * acc + (1 - self.decay) * branch.to(acc.dtype)
-            x = x[:, :kept] + branch[:, :kept]
-            normed = norm(x)
-        return x + block.ls2(block.mlp(normed)), acc
+    @property
+    def positions(self) -> int:
+        """How often an image uses each weight, as far as is known."""
+        return 1

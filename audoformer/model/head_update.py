@@ -71,8 +71,19 @@ def _classifier_weight(model: AudoFormer) -> Tensor:
     return weight
 
 
+def _constant_direction(embeddings: Tensor) -> Tensor:
+    """The direction whose product with every embedding is nearest to 1."""
+    moments = embeddings.T @ embeddings / len(embeddings)
+    ridge = 1e-3 * moments.diagonal().mean() * torch.eye(len(moments), device=moments.device)
+    direction: Tensor = torch.linalg.solve(moments + ridge, embeddings.mean(dim=0))
+    return direction
+
+
 def _add_to_logits(model: AudoFormer, weight: Tensor, bias: Tensor, embeddings: Tensor) -> None:
     if isinstance(model.classifier, nn.Linear):
+        if not all(head["bias"] for head in getattr(model.backbone, "heads", ())):
+            # The original has no bias to export one into, so the embeddings' common part stands in for it.
+            weight, bias = weight + _constant_direction(embeddings)[:, None] * bias, 0 * bias
         model.classifier.weight.add_(weight.T)
         model.classifier.bias.add_(bias)
         return

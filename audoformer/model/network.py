@@ -9,12 +9,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from audoformer.core.outputs import Outputs
+from audoformer.core.unknown import Detector
 from audoformer.data.preprocessing import Preprocessing
-from audoformer.data.sampling import centre_crops
 from audoformer.model.adm import FEATURE_WIDTH, AuxiliaryDomainModule, Shard
-from audoformer.model.architecture import Architecture
 from audoformer.model.backbone import Backbone
-from audoformer_kernels.augment import crop_flip_normalise
+from audoformer.model.vit_backbone import require_vit
 
 AdmUse = Literal["never", "in passes", "always"]
 """When the ADM runs: "in passes" spares it in training steps."""
@@ -71,36 +70,41 @@ class AudoFormer(nn.Module):
     def __init__(
         self,
         backbone: Backbone,
-        architecture: Architecture,
         preprocessing: Preprocessing,
         rows: Sequence[str],
-        has_adm: bool = True,
-        origin: Mapping[str, Any] | None = None,
+        neck: bool = True,
+        adm: bool = False,
     ) -> None:
         super().__init__()
-        self.architecture = architecture
         self.preprocessing = preprocessing
-        self.adm_use: AdmUse = "always" if has_adm else "never"
-        self.origin = origin
-        """For another library's classifier, which has no neck: what it takes to save it back."""
+        self.adm_use: AdmUse = "always" if adm else "never"
+        self.origin: dict[str, Any] | None = None
+        """For another library's classifier: what it takes to save it back."""
+        self.detector: Detector | None = None
+        """Tells the images of no known class, after an adaptation that looked for them."""
+        self.warnings: list[str] = []
+        """What had to be assumed in opening it."""
         width = backbone.embedding_width
-        self.feature_width = width if origin else FEATURE_WIDTH
+        self.feature_width = FEATURE_WIDTH if neck else width
         self.backbone = backbone
         self.adm: AuxiliaryDomainModule | None
         self.register_module("adm", None)  # so that one added later has the same place in a checkpoint
-        if has_adm:
-            self.adm = AuxiliaryDomainModule(backbone.width, len(rows), self.feature_width)
-        layers = () if origin else (nn.Linear(width, FEATURE_WIDTH), nn.BatchNorm1d(FEATURE_WIDTH))
+        if adm:
+            self.adm = self._new_adm(len(rows))
+        layers = (nn.Linear(width, FEATURE_WIDTH), nn.BatchNorm1d(FEATURE_WIDTH)) if neck else ()
         self.neck = nn.Sequential(*layers)
         self.masks: nn.Module = nn.Identity()
-        self.classifier = (nn.Linear if origin else WeightNormLinear)(self.feature_width, len(rows))
+        self.classifier = (WeightNormLinear if neck else nn.Linear)(self.feature_width, len(rows))
         self._name_rows(rows)
 
     def add_adm(self, seed: int) -> None:
         """An untrained one."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            self.adm = AuxiliaryDomainModule(self.backbone.width, len(self.rows), self.feature_width)
+            self.adm = self._new_adm(len(self.rows))
+
+    def _new_adm(self, rows: int) -> AuxiliaryDomainModule:
+        return AuxiliaryDomainModule(require_vit(self.backbone, "The ADM").width, rows, self.feature_width)
 
     def _name_rows(self, rows: Sequence[str]) -> None:
         self.rows = list(rows)
@@ -130,10 +134,8 @@ class AudoFormer(nn.Module):
         return self.classify(self.backbone.embed(images))[1]
 
     def preprocess(self, image: Image.Image) -> Tensor:
-        """A picture as the model's [3, size, size] input."""
-        how = self.preprocessing
-        square, crops = torch.from_numpy(how.square(image))[None], centre_crops(1, how.margin)
-        return crop_flip_normalise(square, torch.arange(1), *crops, how.image_size, how.mean, how.std)[0]
+        """A picture as the model's [channels, size, size] input."""
+        return torch.from_numpy(self.preprocessing.model_input(image))
 
     @property
     def runs_adm(self) -> bool:

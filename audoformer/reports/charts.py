@@ -1,6 +1,6 @@
 """The report's charts. Users' text is never read as mathtext."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
@@ -8,28 +8,24 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from audoformer.reports.plots import PLAIN_TEXT
+from audoformer.reports.plots import PLAIN_TEXT, short
 
 BEFORE, AFTER = "#9aa5b1", "#1f6feb"
-_LONGEST_NAME = 24
 _BARS_IN_A_PANEL = 35
 _NUMBERED_CELLS = 20
 
 
-def _short(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
-
-
-def curves(series: Mapping[str, Sequence[tuple[int, float]]]) -> Figure:
-    """A small panel for each figure, against the step."""
-    rows = -(-len(series) // 4)
-    figure = Figure(figsize=(10, 2.1 * rows), layout="constrained")
-    for number, (name, points) in enumerate(series.items(), 1):
-        axes = figure.add_subplot(rows, 4, number)
+def curves(series: Sequence[tuple[str, str, Sequence[tuple[int, float]]]]) -> Figure:
+    """A small panel for each title, name of the axis, and points."""
+    rows = -(-len(series) // 3)
+    figure = Figure(figsize=(10, 2.3 * rows), layout="constrained")
+    for number, (name, along, points) in enumerate(series, 1):
+        axes = figure.add_subplot(rows, 3, number)
         axes.plot(
             *zip(*points, strict=True), color=AFTER, marker="o" if len(points) < 30 else None, markersize=4
         )
         axes.set_title(name, fontsize=10, loc="left")
+        axes.set_xlabel(along, fontsize=8)
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         _plain(axes)
     return figure
@@ -46,7 +42,7 @@ def bars(names: Sequence[str], before: Sequence[float], after: Sequence[float], 
         places = np.arange(len(rows))
         axes.barh(places - 0.2, np.take(before, rows), 0.4, color=BEFORE, label="before")
         axes.barh(places + 0.2, np.take(after, rows), 0.4, color=AFTER, label="after")
-        axes.set_yticks(places, [_short(names[row]) for row in rows])
+        axes.set_yticks(places, [short(names[row]) for row in rows])
         axes.set(ylim=(len(panels[0]) - 0.5, -0.5), xlabel=unit)
         _plain(axes)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False)
@@ -61,8 +57,8 @@ def confusion(names: Sequence[str], counts: np.ndarray) -> Figure:
     axes = figure.subplots()
     shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
     axes.imshow(shares**0.5, cmap="Blues", vmin=0, vmax=1)  # the root, so that rare mistakes still show
-    axes.set_xticks(range(len(names)), list(map(_short, names)), rotation=90, fontsize=size)
-    axes.set_yticks(range(len(names)), list(map(_short, names)), fontsize=size)
+    axes.set_xticks(range(len(names)), list(map(short, names)), rotation=90, fontsize=size)
+    axes.set_yticks(range(len(names)), list(map(short, names)), fontsize=size)
     axes.set(xlabel="predicted", ylabel="true")
     for row, column in np.argwhere(counts) if len(names) <= _NUMBERED_CELLS else ():
         colour = "white" if shares[row, column] > 0.4 else "black"

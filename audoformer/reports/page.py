@@ -1,10 +1,11 @@
 """Gathers what a run folder holds, and fills the page's template with it."""
 
 import base64
-import csv
 import io
+import itertools
 import json
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,50 +13,48 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
-from audoformer.data.decoding import FORMATS, as_shown
+from audoformer.data.decoding import as_shown, opened
 from audoformer.errors import InputError
 from audoformer.files import require_writable, write_together
 from audoformer.model.network import AudoFormer
+from audoformer.model.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
 from audoformer.reports import charts, plots, saliency
-from audoformer.runs.folder import ANALYSIS, METRICS, PREDICTIONS, REPORT, SUMMARY, read_summary
+from audoformer.reports.checking import check_run, review_rows
+from audoformer.reports.stored_run import StoredRun, finished_folder
+from audoformer.reports.wording import evidence_sentences
+from audoformer.runs import review
+from audoformer.runs.folder import METRICS, REPORT, REVIEW, read_summary
 from audoformer.runs.results import Summary
 from audoformer.runs.storage import load_model
 
 _MOST_CLASSES = 100
 _GALLERY = 24
+_MOST_REVIEWED = 300
 _THUMBNAIL = 128
+_TO_LABEL = 224
 _ATTENDED = 8
 _MAPPED = 1500
-_CURVES = {
-    "loss": "loss",
-    "im": "information loss",
-    "cst": "pseudo-label loss",
+_BY_STEP = {
+    "loss": "training loss",
+    "im": "uncertainty of the predictions",
+    "cst": "disagreement with the labelling",
     "holdout_accuracy": "held-out accuracy",
-    "changed_share": "share of predictions changed",
-    "agreement": "agreement of the two spaces",
-    "effective_classes": "effective number of classes",
-    "class_ami": "ClassAMI",
-    "nuclear_norm": "nuclear norm",
 }
+_BY_LABELLING = {"changed_share": "share of predictions changed", "effective_classes": "classes in use"}
 
 
 def write_report(run: Path, reporter: Reporter) -> Path:
-    folder = next((place for place in (run, run / "adapted") if (place / SUMMARY).is_file()), None)
-    if folder is None:
-        raise InputError(f"{run} holds no finished run: it has no {SUMMARY}.")
+    folder = finished_folder(run)
     require_writable(run)
     summary = read_summary(folder)
     model, settings = load_model(folder)
     reporter.say("Drawing the report")
+    target = _Target(StoredRun(folder), model) if summary.stage == "adapt" else None
     try:
-        content = {"curves": _curves(folder, summary)}
-        if summary.stage == "adapt":
-            content |= _Target(folder, model, summary).sections()
-    except (OSError, KeyError, IndexError, ValueError, SafetensorError) as error:
+        content = {"curves": _curves(folder, summary)} | (target.sections() if target else {})
+    except (OSError, KeyError, IndexError, ValueError) as error:
         raise InputError(
             f"Cannot report on {folder}: a file of the run is missing or was changed ({error})."
         ) from error
@@ -66,7 +65,7 @@ def write_report(run: Path, reporter: Reporter) -> Path:
         lstrip_blocks=True,
     )
     page = environment.get_template("page.html").render(
-        name=run.resolve().name, summary=summary, settings=settings, classes=len(model.classes), **content
+        name=run.resolve().name, summary=summary, settings=settings, classes=model.classes, **content
     )
     write_together(run, {REPORT: page.encode(errors="replace")})
     return run / REPORT
@@ -78,57 +77,87 @@ def _curves(folder: Path, summary: Summary) -> str:
         for line in map(json.loads, (folder / METRICS).read_bytes().splitlines())
         if line["event"] != "distil"
     ]
+    panels = []
     if summary.health:
-        lines.append(summary.health["after"] | {"step": lines[-1]["step"]})
-    series = {
-        title: [(line["step"], line[key]) for line in lines if line.get(key) is not None]
-        for key, title in _CURVES.items()
-    }
-    return _drawn(charts.curves({title: points for title, points in series.items() if points}))
+        refreshes = [line for line in lines if line["event"] == "refresh"]
+        rounds = [summary.health["before"], *refreshes, summary.health["after"]]
+        for key, title in _BY_LABELLING.items():
+            points = [(number, line[key]) for number, line in enumerate(rounds) if key in line]
+            panels.append((title, "labelling (0: the original model)", points))
+    for key, title in _BY_STEP.items():
+        panels.append((title, "training step", [(line["step"], line[key]) for line in lines if key in line]))
+    return _drawn(charts.curves([panel for panel in panels if panel[2]]))
 
 
 class _Target:
     """The sections on an adaptation's images."""
 
-    def __init__(self, folder: Path, model: AudoFormer, summary: Summary) -> None:
-        self.model, self.summary, self.classes = model, summary, model.classes
-        self.stored = load_file(folder / ANALYSIS)
-        self.labels, self.before, self.after = (
-            self.stored[key] for key in ("labels", "predicted_before", "predicted_after")
-        )
-        with (folder / PREDICTIONS).open(encoding="utf-8", errors="surrogateescape", newline="") as file:
-            self.paths = [Path(row["path"]) for row in csv.DictReader(file)]
-        if len(self.paths) != len(self.labels):
-            raise ValueError(f"{PREDICTIONS} has {len(self.paths):,} rows, not {len(self.labels):,}")
+    def __init__(self, run: StoredRun, model: AudoFormer) -> None:
+        self.run, self.model, self.stored = run, model, run.stored
 
     def sections(self) -> dict[str, Any]:
-        counts = [np.bincount(part, minlength=len(self.classes)) for part in (self.before, self.after)]
+        run, summary = self.run, self.run.summary
+        counts = [
+            np.bincount(part[part >= 0], minlength=len(run.classes)) for part in (run.before, run.after)
+        ]
         shown, sampled = _commonest(counts[0] + counts[1]), self.stored["sampled"]
-        changed = sampled[self.before[sampled] != self.after[sampled]]
-        old, new = (100 * count[shown] / len(self.after) for count in counts)
-        return {
-            "shown_classes": len(shown),
-            "shares": _drawn(charts.bars(self._names(shown), old, new, "% of the images")),
-            "feature_map": self._feature_map(),
-            "attention": self._attention(sampled[:_ATTENDED]),
-            "changed": self._gallery(changed),
-            "unsure": self._gallery(self.stored["confidence_after"].argsort(kind="stable")),
-        } | (self._scores() if self.summary.scored_images else {})
+        old, new = (100 * count[shown] / len(run.after) for count in counts)
+        content, self._blind = self._review()
+        strange = (-self.stored.get("unknown_scores", np.zeros(len(run.after)))).argsort(kind="stable")
+        return (
+            content
+            | {
+                "evidence": evidence_sentences(summary.health or {}, summary.inputs),
+                "shown_classes": len(shown),
+                "shares": _drawn(charts.bars(self._names(shown), old, new, "% of the images"))
+                if len(shown)
+                else None,
+                "feature_map": self._feature_map(),
+                "attention": self._attention(sampled),
+                "changed": self._gallery(run.review_order[::-1]),
+                "unsure": self._gallery(self.stored["confidence_after"].argsort(kind="stable")),
+                "strangers": self._gallery(strange[run.after[strange] < 0]),
+                "stranger_count": int((run.after < 0).sum()) if "unknown_scores" in self.stored else None,
+            }
+            | (self._scores() if summary.scored_images else {})
+        )
 
-    def _names(self, indices: np.ndarray) -> list[str]:
-        return [self.classes[at] for at in indices]
+    def _review(self) -> tuple[dict[str, Any], set[int]]:
+        """The section, and the images that no other may show: it would say which answer is the new one."""
+        run = self.run
+        try:
+            rows = [(line, at) for line, at, _ in review_rows(run) if at is not None][:_MOST_REVIEWED]
+            checked = check_run(run, Reporter(quiet=True)) if rows else None
+            problem = None
+        except InputError as error:
+            rows, checked, problem = (
+                list(enumerate(run.review_order[: review.FIRST_DRAW], 2)),
+                None,
+                str(error),
+            )
+        cards = [
+            self._card(at, self._picture(at), _TO_LABEL)
+            | {"line": line, "answers": sorted(run.class_name(part[at]) for part in (run.before, run.after))}
+            for line, at in rows
+        ]
+        checked = checked if checked and checked.labelled else None
+        content = {"review": cards, "review_file": REVIEW, "checked": checked, "review_problem": problem}
+        return content, {at for _, at in rows}
+
+    def _names(self, indices: Iterable[int]) -> list[str]:
+        return list(map(self.run.class_name, indices))
 
     def _scores(self) -> dict[str, Any]:
         from sklearn.metrics import confusion_matrix
 
-        known = self.labels >= 0
-        truth, predicted = self.labels[known], self.after[known]
+        run = self.run
+        truth, predicted = run.labels[run.labels >= 0], run.after[run.labels >= 0]
         names = self._names(_commonest(np.bincount(truth)))
         old, new = (
             [(scores or {})[name] for name in names]
-            for scores in (self.summary.class_accuracy_before, self.summary.class_accuracy_after)
+            for scores in (run.summary.class_accuracy_before, run.summary.class_accuracy_after)
         )
-        shown = _commonest(np.bincount(np.concatenate([truth, predicted])))
+        shown = _commonest(np.bincount(np.concatenate([truth, predicted]) + 1)) - 1
         with warnings.catch_warnings(action="ignore"):  # about a matrix of one class
             counts = confusion_matrix(truth, predicted, labels=shown)
         return {
@@ -143,51 +172,54 @@ class _Target:
         points = [
             plots.embedded(self.stored[f"features_{moment}"][:_MAPPED]) for moment in ("before", "after")
         ]
-        panels = zip(("before", "after"), points, (self.before[rows], self.after[rows]), strict=True)
+        names = self._names(self.run.before[rows]), self._names(self.run.after[rows])
+        panels = zip(("before", "after"), points, names, strict=True)
         return _drawn(plots.feature_maps([(*panel, points[0][:0]) for panel in panels]))
 
-    def _attention(self, rows: np.ndarray) -> list[dict[str, Any]]:
+    def _attention(self, rows: np.ndarray) -> list[dict[str, Any]] | None:
+        if not isinstance(self.model.backbone, ViTBackbone):
+            return None
         cards = []
-        for row in rows:
-            if picture := _opened(self.paths[row]):
+        for row in [row for row in rows if row not in self._blind][:_ATTENDED]:
+            if picture := self._picture(row):
                 image = self.model.preprocess(picture)[None]
                 heat = saliency.class_attention(self.model, image)[0]
                 overlay = plots.overlaid(saliency.as_pictures(self.model, image)[0], heat, _THUMBNAIL)
                 cards.append(self._card(row, overlay))
         return cards
 
-    def _gallery(self, rows: np.ndarray) -> list[dict[str, Any]]:
-        return [self._card(row, _opened(self.paths[row])) for row in rows[:_GALLERY]]
+    def _gallery(self, rows: Iterable[int]) -> list[dict[str, Any]]:
+        shown = itertools.islice((row for row in rows if row not in self._blind), _GALLERY)
+        return [self._card(row, self._picture(row)) for row in shown]
 
-    def _card(self, row: int, picture: Image.Image | None) -> dict[str, Any]:
-        source = None
+    def _card(self, row: int, picture: Image.Image | None, side: int = _THUMBNAIL) -> dict[str, Any]:
+        run, source = self.run, None
         if picture:
-            picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+            picture.thumbnail((side, side))
             picture.save(buffer := io.BytesIO(), "JPEG", quality=85)
             source = _data_url("jpeg", buffer)
         return {
             "source": source,
-            "name": self.paths[row].name,
-            "before": self.classes[self.before[row]],
-            "after": self.classes[self.after[row]],
-            "confidence": float(self.stored["confidence_after"][row]),
-            "truth": self.classes[self.labels[row]] if self.labels[row] >= 0 else None,
+            "name": Path(run.names[row]).name,
+            "before": run.class_name(run.before[row]),
+            "after": run.class_name(run.after[row]),
+            "confidence": float(self.stored["confidence_after"][row]) if run.after[row] >= 0 else None,
+            "truth": run.classes[run.labels[row]] if run.labels[row] >= 0 else None,
         }
+
+    def _picture(self, row: int) -> Image.Image | None:
+        """None for an image that has moved since, or came from a `Dataset` and was not drawn for review."""
+        try:
+            with opened(self.run.folder / review.listed_path(self.run.names[row])) as image:
+                return as_shown(image)
+        except OSError:
+            return None
 
 
 def _commonest(counts: np.ndarray) -> np.ndarray:
     """The classes that occur, in the model's order, and of too many only the commonest."""
     order = np.argsort(-counts, kind="stable")[:_MOST_CLASSES]
     return np.sort(order[counts[order] > 0])
-
-
-def _opened(path: Path) -> Image.Image | None:
-    """None for an image that has moved since, or came from a `Dataset`."""
-    try:
-        with Image.open(path, formats=FORMATS) as image:
-            return as_shown(image)
-    except OSError:
-        return None
 
 
 def _drawn(figure: Figure) -> str:

@@ -1,5 +1,6 @@
 """Draws figures from numbers and pictures. Users' text is never read as mathtext."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,9 @@ from audoformer.settings import shown
 
 FORMATS = (".png", ".pdf", ".svg")
 FEWEST_TO_EMBED = 4
+_LONGEST_NAME = 24
+_COLOURS = [f"C{number}" for number in range(10)]
+_MARKERS = "o^sP"
 PLAIN_TEXT: Any = {"text.parse_math": False}
 
 
@@ -64,20 +68,38 @@ def plot_heat_maps(
 
 
 @matplotlib.rc_context(PLAIN_TEXT)
-def feature_maps(panels: Sequence[tuple[str, np.ndarray, np.ndarray, np.ndarray]]) -> Figure:
+def feature_maps(panels: Sequence[tuple[str, np.ndarray, Sequence[str], np.ndarray]]) -> Figure:
     """A panel has a title, the target's points, their classes, and the source's points, which may be none."""
-    figure = Figure(figsize=(4.2 * len(panels), 4.4), layout="constrained")
-    for axes, (title, target, classes, source) in zip(
+    counts = Counter(name for _, _, names, _ in panels for name in names)
+    named = sorted(name for name, _ in counts.most_common(len(_COLOURS) * len(_MARKERS)))
+    figure = Figure(figsize=(4.2 * len(panels), 4.6 + 0.2 * (len(named) // 5)), layout="constrained")
+    legend = {}
+    for axes, (title, target, names, source) in zip(
         figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
     ):
         if len(source):
-            axes.scatter(*source.T, s=5, color="tab:red", label="source")
-            axes.scatter(*target.T, s=5, color="black", label="target")
-            axes.legend(markerscale=3)
+            groups = [("source", source, "tab:red", "o"), ("target", target, "black", "o")]
         else:
-            axes.scatter(*target.T, s=5, color=matplotlib.colormaps["tab20"](classes * 3 % 20))
+            styles = ((colour, marker) for marker in _MARKERS for colour in _COLOURS)
+            groups = [(name, target[np.equal(names, name)], *next(styles)) for name in named]
+            groups += [("other classes", target[~np.isin(names, named)], "#d0d7de", ".")] * (
+                len(counts) > len(named)
+            )
+        for name, points, colour, marker in groups:
+            legend[name] = axes.scatter(*points.T, s=9, color=colour, marker=marker, linewidths=0)
         axes.set(title=title, xticks=[], yticks=[])
+    shape = {
+        "ncols": min(len(legend), 3 * len(panels) - 1),
+        "markerscale": 2,
+        "fontsize": 8,
+        "frameon": False,
+    }
+    figure.legend(list(legend.values()), list(map(short, legend)), loc="outside lower center", **shape)
     return figure
+
+
+def short(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
 
 
 def embedded(features: np.ndarray) -> np.ndarray:

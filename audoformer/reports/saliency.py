@@ -8,6 +8,7 @@ from torch import Tensor
 
 from audoformer.errors import InputError
 from audoformer.model.network import AudoFormer
+from audoformer.model.vit_backbone import ViTBackbone, require_vit
 
 
 def grad_cam(model: AudoFormer, images: Tensor) -> np.ndarray:
@@ -16,7 +17,7 @@ def grad_cam(model: AudoFormer, images: Tensor) -> np.ndarray:
         from pytorch_grad_cam import GradCAM
     except ImportError as error:
         raise InputError("Grad-CAM needs the `figures` extra, or `pip install grad-cam`.") from error
-    vit = model.backbone.vit
+    vit = _vit(model).vit
 
     def as_grid(tokens: Tensor) -> Tensor:
         return tokens[:, vit.num_prefix_tokens :].unflatten(1, vit.patch_embed.grid_size).permute(0, 3, 1, 2)
@@ -32,7 +33,8 @@ def attention_maps(model: AudoFormer, images: Tensor) -> np.ndarray:
 
     The heads are averaged. The fusion weighs the blocks as the ADM's input does.
     """
-    backbone, vit = model.backbone, model.backbone.vit
+    backbone = _vit(model)
+    vit = backbone.vit
     maps = []
 
     def capture(attention: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -55,7 +57,8 @@ def class_attention(model: AudoFormer, images: Tensor) -> np.ndarray:
 
     Attention alone mostly shows the few background patches that a ViT keeps its notes in.
     """
-    backbone, vit = model.backbone, model.backbone.vit
+    backbone = _vit(model)
+    vit = backbone.vit
     captured: list[tuple[Any, Tensor]] = []
     mixtures: list[Tensor] = []
     hooks = []
@@ -80,7 +83,12 @@ def class_attention(model: AudoFormer, images: Tensor) -> np.ndarray:
 def as_pictures(model: AudoFormer, images: Tensor) -> list[np.ndarray]:
     """The crops that the model saw, from 0 to 1."""
     pixels = images.permute(0, 2, 3, 1).cpu().numpy()
-    return list((pixels * model.preprocessing.std + model.preprocessing.mean).clip(0, 1))
+    how = model.preprocessing
+    return list((pixels * how.std + how.mean).clip(0, 1).repeat(3 // len(how.mean), axis=3))
+
+
+def _vit(model: AudoFormer) -> ViTBackbone:
+    return require_vit(model.backbone, "This picture")
 
 
 @torch.no_grad()

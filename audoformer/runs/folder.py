@@ -1,9 +1,11 @@
 """The folder of one stage: who may write to it, what it already holds, and what goes into it."""
 
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,12 @@ from torch import Tensor
 from audoformer.errors import InputError, TrainingError
 from audoformer.files import json_bytes, require_writable, write_together
 from audoformer.processes import is_writer
+from audoformer.reporting import Reporter
+from audoformer.runs import checkpoint_file, review
+from audoformer.runs.migrations import FORMAT_VERSION, require_known_format, upgraded_inputs
 from audoformer.runs.results import Summary
-from audoformer.runs.storage import CONFIG, FORMAT_VERSION, WEIGHTS, require_known_format
+from audoformer.runs.storage import CONFIG, WEIGHTS
 from audoformer.settings import SETTINGS, flag, shown
-from audoformer.training import checkpoints
 
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
@@ -24,7 +28,10 @@ PREDICTIONS = "predictions.csv"
 ANALYSIS = "analysis.safetensors"
 REPORT = "report.html"
 CHECKPOINT = "checkpoint.safetensors"
-_RESULTS = (SUMMARY, WEIGHTS, CONFIG, PREDICTIONS, ANALYSIS, REPORT)
+REVIEW = "review.csv"
+LINEAGE = "lineage.safetensors"
+CLASSES_DRAFT = "classes-draft.txt"
+_RESULTS = (SUMMARY, WEIGHTS, CONFIG, PREDICTIONS, ANALYSIS, REPORT, LINEAGE)
 _OWN_LOG = b'{"event": '
 
 
@@ -36,6 +43,7 @@ class RunFolder:
         self.overwrite = overwrite
         self.resume = resume
         self.checkpoint = self.path / CHECKPOINT
+        self.cache = self.path / "cache"
         self._metrics = self.path / METRICS
         self._board: Any = None
         require_writable(self.path)
@@ -43,6 +51,20 @@ class RunFolder:
             with self.locked():  # another run at work is the cause to name, whatever else the folder holds
                 pass
         self._require_room()
+
+    @cached_property
+    def resumed_version(self) -> int | None:
+        """The format of the work that --resume would go on from. What is wrong with it is said later."""
+        try:
+            if self.resume and self._holds(CHECKPOINT):
+                return int(checkpoint_file.read_facts(self.checkpoint)["inputs"].get("began_as", 1))
+            return (
+                json.loads((self.path / SUMMARY).read_bytes())["inputs"].get("began_as", 1)
+                if self.resume
+                else None
+            )
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            return None
 
     def _holds(self, *names: str) -> list[str]:
         return [name for name in names if (self.path / name).exists()]
@@ -94,7 +116,7 @@ class RunFolder:
             return None
         try:
             found = (
-                checkpoints.read_facts(self.checkpoint)
+                checkpoint_file.read_facts(self.checkpoint)
                 if self._holds(CHECKPOINT)
                 else read_summary(self.path)
             )
@@ -106,7 +128,7 @@ class RunFolder:
         return found
 
     def _require_same(self, earlier: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
-        # A setting that the earlier release lacked has no earlier value to differ from.
+        earlier = upgraded_inputs(earlier)
         changed = [name for name, value in inputs.items() if earlier.get(name, value) != value]
         # Settings such as the seed shape the model too, so they are named first and alone.
         changes = [
@@ -149,21 +171,33 @@ class RunFolder:
                 self._board.add_scalar(f"{line['event']}/{name}", value, line["step"])
 
     def save_checkpoint(self, state: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
-        content = checkpoints.checkpoint_bytes(state, {**facts, "metrics": self._lines})
+        content = checkpoint_file.checkpoint_bytes(state, {**facts, "metrics": self._lines})
         with self._writing():
             write_together(self.path, {CHECKPOINT: content})
 
-    def finish(self, files: Mapping[str, bytes], summary: Summary) -> None:
+    def finish(self, files: Mapping[str, bytes], summary: Summary, reporter: Reporter) -> None:
         """The summary takes its place last, and the checkpoint goes only after it."""
         last = {
             METRICS: "".join(self._lines).encode(),
             SUMMARY: json_bytes({"format_version": FORMAT_VERSION, **asdict(summary)}),
         }
         with self._writing():
+            self._keep_filled_review(reporter)
+            for name in files:
+                (self.path / name).parent.mkdir(exist_ok=True)
             write_together(self.path, {**files, **last})
-        for name in {PREDICTIONS, ANALYSIS, REPORT, f"new-{METRICS}"} - files.keys():  # an overwritten run's
+        # An overwritten run's.
+        for name in {PREDICTIONS, ANALYSIS, REPORT, REVIEW, LINEAGE, f"new-{METRICS}"} - files.keys():
             (self.path / name).unlink(missing_ok=True)
         self.checkpoint.unlink(missing_ok=True)
+
+    def _keep_filled_review(self, reporter: Reporter) -> None:
+        if self._holds(REVIEW) and not review.is_blank(self.path / REVIEW):
+            names = (f"review-filled-{number}.csv" for number in itertools.count(1))
+            kept = (self.path / REVIEW).rename(
+                self.path / next(name for name in names if not self._holds(name))
+            )
+            reporter.say(f"The labels in the earlier {REVIEW} are now in {kept}.")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -7,8 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from audoformer.errors import InputError
+from audoformer.settings import SETTINGS
 
 FORMAT_VERSION = 2
+ADDED_SETTINGS = ("mean", "std", "guide", "prompt", "labels", "unknown")
+"""Since version 1."""
 
 
 def require_known_format(content: Mapping[str, Any]) -> None:
@@ -19,6 +22,22 @@ def require_known_format(content: Mapping[str, Any]) -> None:
         )
 
 
+def upgraded_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A model's `config.json`. Version 1 knew only timm's ViTs."""
+    require_known_format(config)
+    if config["format_version"] == 1:
+        stored = config["architecture"]
+        vit = {key: stored[key] for key in ("arguments", "pooling", "attention_decay")}
+        stored["backbone"] = {"library": "timm", "name": stored["timm_name"], **vit}
+        stored["neck"] = config["origin"] is None
+    return config
+
+
+def upgraded_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """A run that knew nothing of a setting ran as its default does."""
+    return {name: SETTINGS[name].default for name in ADDED_SETTINGS} | dict(inputs)
+
+
 def upgraded_checkpoint(state: Mapping[str, Tensor], version: int) -> dict[str, Tensor]:
     if version > 1:
         return dict(state)
@@ -27,9 +46,9 @@ def upgraded_checkpoint(state: Mapping[str, Tensor], version: int) -> dict[str, 
         if re.search(r"/aux_\w+$", name) and not tensor.any():  # zeros stood for an ADM that had not run
             continue
         name = re.sub(r"/tokens$", "/embeddings", name)
-        name = re.sub(r"^method/(first_logits|settled)$", r"method/labelling/\1", name)
+        name = re.sub(r"^method/(first_logits|settled)$", r"method/labelling/labeller.\1", name)
         if name == "method/shares":
             name = "method/class_prior"
-            upgraded["method/labelling/class_prior"] = tensor
+            upgraded["method/labelling/labeller.class_prior"] = tensor
         upgraded[name] = tensor
     return upgraded

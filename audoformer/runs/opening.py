@@ -1,92 +1,121 @@
-"""Open whatever `--model` names: a run folder, or a classifier from `transformers` or timm."""
+"""Open whatever `--model` or `--backbone` names: a run folder, or another library's model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import timm
+import torch
+from torch import Tensor
 
 from audoformer.data.class_files import read_class_names
-from audoformer.encoders import hugging_face, timm_format, transformers_format
-from audoformer.encoders.foreign import Classifier
-from audoformer.encoders.model_files import ModelFiles, loading, names_files, read_state_dict
+from audoformer.data.preprocessing import Preprocessing
+from audoformer.encoders.libraries import open_classifier
+from audoformer.encoders.model_files import loading
+from audoformer.encoders.splitting import as_backbone, as_model
 from audoformer.errors import InputError
+from audoformer.model.backbone import Backbone
 from audoformer.model.network import AudoFormer
-from audoformer.runs.storage import CONFIG, holds_our_model, load_model, resize_model
-from audoformer.settings import INHERITED, Settings, resolve
+from audoformer.model.vit_backbone import ViTBackbone, require_vit
+from audoformer.runs.storage import CONFIG, holds_our_model, load_model
+from audoformer.settings import INHERITED, Settings, numbers, resolve
 
 
-def open_model(model: Any, chosen: Mapping[str, Any]) -> tuple[AudoFormer, Settings]:
+class Pretrained(NamedTuple):
+    """A backbone for the source stage, and the settings with what it decides."""
+
+    backbone: Backbone
+    preprocessing: Preprocessing
+    settings: Settings
+    warnings: list[str]
+
+    def with_heads(self, classes: Sequence[str]) -> AudoFormer:
+        """Under an untrained neck, classifier and, if the settings want one, ADM."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.settings.seed)
+            model = AudoFormer(self.backbone, self.preprocessing, classes, adm=bool(self.settings.adm))
+        model.warnings = self.warnings
+        return model
+
+
+def open_model(
+    model: Any, chosen: Mapping[str, Any], replaced: Mapping[str, Tensor] | None = None
+) -> tuple[AudoFormer, Settings]:
     """The model, at the chosen size and with the chosen classes, and the settings with what it hands down."""
-    folder = model_folder(model)
-    if folder is not None and holds_our_model(folder):
-        network, trained_with = load_model(folder)
+    if folder := run_folder(model):
+        network, trained_with = load_model(folder, replaced)
+        as_stored = network.preprocessing, network.rows
         settings = resolve(chosen, {name: trained_with[name] for name in INHERITED if name in trained_with})
         if settings.backbone != trained_with.get("backbone", settings.backbone):
             raise InputError(
                 f"The model's backbone is {trained_with['backbone']}, and --backbone cannot change it."
             )
-        resize_model(network, settings.image_size)
+        network.backbone.resize(settings.image_size)
+        how = network.preprocessing.at_size(settings.image_size)
+        network.preprocessing = how.stating(numbers(settings.mean), numbers(settings.std))
     else:
         settings = resolve(chosen)
-        named = isinstance(model, str | os.PathLike)
-        with loading(f"the model '{model}'" if named else "the model"):
-            classifier = _classifier(str(model) if named else model, chosen.get("backbone"))
-            network = classifier.as_model(settings.attention_decay, chosen.get("image_size"), settings.seed)
-        backbone = chosen.get("backbone", classifier.architecture.name)
+        with loading(f"the model '{model}'" if _is_named(model) else "the model"):
+            classifier = open_classifier(model, chosen.get("backbone"), chosen)
+            network = as_model(classifier, settings.attention_decay, chosen.get("image_size"))
+        backbone = chosen.get("backbone", network.backbone.architecture.name)
         settings = replace(settings, backbone=backbone, image_size=network.preprocessing.image_size)
     if settings.classes is not None:
         network.keep_classes(read_class_names(settings.classes, network.classes))
+    if network.detector and as_stored != (network.preprocessing, network.rows):
+        network.detector = None
+        network.warnings = [
+            "With other classes or other pixels, the model no longer finds images of no class."
+        ]
     return network, settings
+
+
+def open_backbone(chosen: Mapping[str, Any], module: Any = None) -> Pretrained:
+    """The one that the settings name, or a live `module`. Only a ViT changes its size unasked."""
+    settings = resolve(chosen)
+    model, warnings = settings.backbone if module is None else module, []
+    if folder := run_folder(model):
+        network, _ = load_model(folder)
+        backbone, how = network.backbone, network.preprocessing
+        how = how.stating(numbers(settings.mean), numbers(settings.std))
+        size = chosen.get("image_size", how.image_size)
+        if isinstance(backbone, ViTBackbone):
+            backbone.decay = settings.attention_decay
+    else:
+        with loading(f"the backbone '{model}'" if _is_named(model) else "the backbone"):
+            classifier = open_classifier(model, None, chosen)
+            backbone = as_backbone(classifier, settings.attention_decay, settings.image_size)
+        how, warnings = classifier.preprocessing, classifier.warnings if module is not None else []
+        size = (
+            settings.image_size
+            if isinstance(backbone, ViTBackbone)
+            else chosen.get("image_size", how.image_size)
+        )
+    backbone.resize(size)
+    if settings.adm or "attention_decay" in chosen:
+        require_vit(backbone, "--adm" if settings.adm else "--attention-decay")
+    name = settings.backbone if module is None else backbone.architecture.name
+    adm = isinstance(backbone, ViTBackbone) if settings.adm is None else settings.adm
+    settings = replace(settings, backbone=name, image_size=size, adm=adm)
+    return Pretrained(backbone, Preprocessing(size, how.mean, how.std), settings, warnings)
 
 
 def model_folder(model: Any) -> Path | None:
     """The folder that holds the model, if it is in one. That of a `run` is its adapted stage."""
-    if not isinstance(model, str | os.PathLike) or not (root := Path(model).expanduser()).is_dir():
+    if not _is_named(model) or not (root := Path(model).expanduser()).is_dir():
         return None
     for folder in (root, root / "adapted"):
-        if (folder / CONFIG).is_file():
+        if (folder / CONFIG).is_file() or (folder / "adapter_config.json").is_file():
             return folder
     hint = f" Did you mean {root / 'source'}?" if (root / "source" / CONFIG).is_file() else ""
     raise InputError(f"{model} holds no model: it has no {CONFIG}.{hint}")
 
 
-def _classifier(model: Any, backbone: str | None) -> Classifier:
-    is_file = isinstance(model, str) and Path(model).expanduser().is_file()
-    weights = None
-    if is_file or isinstance(model, Mapping):
-        weights = read_state_dict(Path(model).expanduser()) if is_file else model
-        if backbone is None:
-            raise InputError(
-                "a state dict needs its architecture, such as --backbone vit_base_patch16_224. "
-                "If it has a config.json beside it, give their folder."
-            )
-    elif backbone is not None:
-        raise InputError("it brings its own architecture, and --backbone cannot change it.")
-    elif not isinstance(model, str):
-        return timm_format.from_module(model)
-    name = backbone or model
-    if not names_files(name):
-        if weights is None and not timm.is_model(name):
-            raise InputError("there is no such folder, file or timm model.")
-        _require_library(weights, "timm")
-        return timm_format.from_registry(name, weights)
-    files = ModelFiles(name)
-    config = files.config()
-    _require_library(weights, "timm" if "architecture" in config else "transformers")
-    if "architecture" in config:
-        timm_format.architecture_of(config)  # so that a ResNet is refused before it is downloaded
-        return timm_format.from_files(config, weights or files.weights())
-    hugging_face.architecture_of(config)
-    return transformers_format.from_files(
-        config, files.json("preprocessor_config.json") or {}, weights or files.weights()
-    )
+def run_folder(model: Any) -> Path | None:
+    folder = model_folder(model)
+    return folder if folder is not None and holds_our_model(folder) else None
 
 
-def _require_library(weights: Mapping[str, Any] | None, backbones: str) -> None:
-    marks = {"timm": "pos_embed", "transformers": "embeddings.position_embeddings"}
-    for library, mark in marks.items():
-        if library != backbones and any(key.endswith(mark) for key in weights or ()):
-            raise InputError(f"its weights are from {library}, and --backbone names a {backbones} model.")
+def _is_named(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike)

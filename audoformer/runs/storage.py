@@ -1,8 +1,8 @@
-"""Create a model, and save and load it as `config.json` and `model.safetensors`."""
+"""Save and load a model as `config.json` and `model.safetensors`."""
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,52 +10,49 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
+from torch import Tensor
 
+from audoformer.core.unknown import Detector
 from audoformer.data.preprocessing import Preprocessing
-from audoformer.encoders.pretrained import load_pretrained
+from audoformer.encoders.rebuilding import backbone_weights, description, rebuilt
 from audoformer.errors import InputError, first_line
 from audoformer.files import json_bytes
-from audoformer.model.architecture import Architecture
-from audoformer.model.backbone import Backbone
 from audoformer.model.network import AudoFormer, DomainMasks
-from audoformer.runs.migrations import FORMAT_VERSION, require_known_format
-from audoformer.settings import Settings
+from audoformer.runs.migrations import FORMAT_VERSION, upgraded_config
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 
 
-def new_model(settings: Settings, classes: Sequence[str]) -> AudoFormer:
-    """The pretrained backbone under untrained heads."""
-    with torch.random.fork_rng(devices=[]):
-        pretrained = load_pretrained(settings.backbone)
-        backbone = Backbone(pretrained.vit, settings.attention_decay)
-        backbone.resize(settings.image_size, pretrained.antialias_positions)
-        torch.default_generator.manual_seed(settings.seed)
-        preprocessing = Preprocessing(settings.image_size, pretrained.mean, pretrained.std)
-        return AudoFormer(backbone, pretrained.architecture, preprocessing, classes, settings.adm)
-
-
-def resize_model(model: AudoFormer, image_size: int) -> None:
-    model.backbone.resize(image_size)
-    model.preprocessing = model.preprocessing.at_size(image_size)
-
-
 def model_digest(model: AudoFormer) -> str:
     digest = hashlib.sha256(repr((model.rows, model.preprocessing)).encode())
+    digest.update((model.preprocessing.library or "").encode())
     for tensor in model.state_dict().values():
         digest.update(tensor.cpu().contiguous().numpy().data)
     return digest.hexdigest()
 
 
-def model_files(model: AudoFormer, settings: Mapping[str, Any]) -> dict[str, bytes]:
+def tensor_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    """Copies are saved, since safetensors refuses tensors that share their memory."""
+    copies = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
+    return save(copies, metadata)
+
+
+def stored_weights(model: AudoFormer, backbone_too: bool = True) -> dict[str, Tensor]:
+    """Under their names in the file."""
+    weights = {key: value for key, value in model.state_dict().items() if not key.startswith("backbone.")}
+    backbone = backbone_weights(model.backbone) if backbone_too else {}
+    return {f"backbone.{key}": value for key, value in backbone.items()} | weights
+
+
+def model_files(
+    model: AudoFormer, settings: Mapping[str, Any], lineage: Mapping[str, Any] | None = None
+) -> dict[str, bytes]:
     config = {
         "format_version": FORMAT_VERSION,
         "architecture": {
-            "timm_name": model.architecture.name,
-            "arguments": model.architecture.arguments | {"img_size": model.preprocessing.image_size},
-            "pooling": model.backbone.pooling,
-            "attention_decay": model.backbone.decay,
+            "backbone": description(model.backbone),
+            "neck": len(model.neck) > 0,
             "adm": model.adm is not None,
             "domain_masks": isinstance(model.masks, DomainMasks),
             "merged_rows": model.rows if model.rows != model.classes else None,
@@ -63,10 +60,11 @@ def model_files(model: AudoFormer, settings: Mapping[str, Any]) -> dict[str, byt
         "class_names": model.classes,
         "preprocessing": asdict(model.preprocessing),
         "origin": model.origin,
+        "lineage": lineage,
         "settings": settings,
     }
-    weights = save({key: value.cpu().contiguous() for key, value in model.state_dict().items()})
-    return {WEIGHTS: weights, CONFIG: json_bytes(config)}
+    detector = {f"detector.{k}": v for k, v in model.detector._asdict().items()} if model.detector else {}
+    return {WEIGHTS: tensor_bytes(stored_weights(model) | detector), CONFIG: json_bytes(config)}
 
 
 def holds_our_model(folder: Path) -> bool:
@@ -74,25 +72,32 @@ def holds_our_model(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and b'"format_version"' in (folder / CONFIG).read_bytes()
 
 
-def load_model(folder: Path) -> tuple[AudoFormer, dict[str, Any]]:
-    """The model, in eval mode on the CPU, and the settings that it was trained with."""
+def load_model(
+    folder: Path, replaced: Mapping[str, Tensor] | None = None
+) -> tuple[AudoFormer, dict[str, Any]]:
+    """The model, in eval mode on the CPU, and the settings that it was trained with.
+
+    `replaced` weights take the place of the stored ones.
+    """
     try:
-        config = json.loads((folder / CONFIG).read_bytes())
-        require_known_format(config)
+        config = upgraded_config(json.loads((folder / CONFIG).read_bytes()))
         stored, pixels = config["architecture"], config["preprocessing"]
-        architecture = Architecture(stored["timm_name"], stored["arguments"])
         preprocessing = Preprocessing(**pixels | {"mean": tuple(pixels["mean"]), "std": tuple(pixels["std"])})
-        rows = stored["merged_rows"] or config["class_names"]
+        rows, weights = (
+            stored["merged_rows"] or config["class_names"],
+            load_file(folder / WEIGHTS) | dict(replaced or {}),
+        )
+        backbone = rebuilt(stored["backbone"], under("backbone", weights))
         with torch.device("meta"):
-            backbone = Backbone(architecture.build(), stored["attention_decay"], stored["pooling"])
-            model = AudoFormer(backbone, architecture, preprocessing, rows, stored["adm"], config["origin"])
+            model = AudoFormer(backbone, preprocessing, rows, stored["neck"], stored["adm"])
             if stored["domain_masks"]:
                 model.masks = DomainMasks()
-        # Copied, because the file's tensors are mapped and it may be replaced while they are in use.
-        weights = {k: v.clone() for k, v in load_file(folder / WEIGHTS).items()}
-        model.load_state_dict(
-            {k: v for k, v in weights.items() if stored["adm"] or not k.startswith("adm.")}, assign=True
-        )
+        for name, part in model.named_children():
+            if part is not backbone:
+                part.load_state_dict(under(name, weights, copy=True), assign=True)
+        model.origin = config["origin"]
+        if detector := under("detector", weights, copy=True):
+            model.detector = Detector(**detector)
         return model.eval(), dict(config["settings"])
     except KeyError as error:
         raise InputError(f"Cannot load the model in {folder}: {CONFIG} lacks {error}.") from error
@@ -100,5 +105,13 @@ def load_model(folder: Path) -> tuple[AudoFormer, dict[str, Any]]:
         raise InputError(f"Cannot load the model in {folder}: {WEIGHTS} is damaged ({error}).") from error
     except json.JSONDecodeError as error:
         raise InputError(f"Cannot load the model in {folder}: {CONFIG} is damaged ({error}).") from error
-    except (OSError, TypeError, ValueError, RuntimeError) as error:
+    except (OSError, TypeError, ValueError, RuntimeError, AttributeError, ImportError) as error:
         raise InputError(f"Cannot load the model in {folder}: {first_line(error)}") from error
+
+
+def under(name: str, weights: Mapping[str, Tensor], copy: bool = False) -> dict[str, Tensor]:
+    """What is kept must be a `copy`: the file's tensors are mapped, and it may be replaced meanwhile."""
+    own = {
+        key.removeprefix(f"{name}."): value for key, value in weights.items() if key.startswith(f"{name}.")
+    }
+    return {key: value.clone() for key, value in own.items()} if copy else own

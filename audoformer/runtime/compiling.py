@@ -7,6 +7,7 @@ from torch import Tensor
 
 from audoformer.model.adm import Shard
 from audoformer.model.network import AudoFormer
+from audoformer.model.vit_backbone import ViTBackbone
 
 Encode = Callable[[Tensor, bool, Shard | None], Tensor]
 
@@ -18,7 +19,8 @@ def compile_encoder(
     # Earlier runs' graphs would count towards the compiler's limit on recompiles.
     torch._dynamo.reset_code(AudoFormer.encode.__code__)
     mode = "reduce-overhead" if device.type == "cuda" else None
-    current: Encode = torch.compile(model.encode, fullgraph=True, dynamic=False, mode=mode)
+    whole = isinstance(model.backbone, ViTBackbone)  # another library's code may need breaks in the graph
+    current: Encode = torch.compile(model.encode, fullgraph=whole, dynamic=False, mode=mode)
 
     def encode(inputs: Tensor, from_state: bool, shard: Shard | None) -> Tensor:
         nonlocal current

@@ -7,6 +7,7 @@ from audoformer.settings.definitions import (
     described,
     flag,
     names_for,
+    numbers,
     shown,
     value_type,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "flag",
     "given",
     "names_for",
+    "numbers",
     "resolve",
     "shown",
     "value_type",

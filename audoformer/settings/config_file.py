@@ -33,6 +33,8 @@ def _read_settings(document: yaml.Node | None) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, node in document.value if document else ():
         try:
+            if key.value in ("mean", "std") and isinstance(node, yaml.SequenceNode):
+                node = yaml.ScalarNode("", ",".join(str(part.value) for part in node.value))
             if not (isinstance(key, yaml.ScalarNode) and isinstance(node, yaml.ScalarNode)):
                 raise InputError("a setting takes one value, not a list or a section.")
             name = key.value.strip(" -").lower().replace("-", "_").replace(" ", "_")

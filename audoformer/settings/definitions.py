@@ -3,6 +3,7 @@
 import difflib
 import math
 import operator
+import re
 from dataclasses import Field, dataclass, field, fields
 from types import NoneType
 from typing import Any, Literal, get_args
@@ -30,22 +31,38 @@ class Settings:
         "google/vit-base-patch16-224",
         "Model",
         (*_ALL, "open"),
-        "A ViT, DeiT or DINOv2: a timm name, a Hugging Face name or a folder. "
+        "A timm or Hugging Face name, torchvision/NAME, a model's folder or a run. "
         "Beside a --model that is a state dict, its architecture.",
     )
     image_size: int = _setting(
         224,
         "Model",
         (*_ALL, "open"),
-        "Side of the model's input in pixels; the patch size must divide it.",
+        "Side of the model's input in pixels; a ViT's patch size must divide it.",
         at_least=1,
         at_most=2048,
+    )
+    mean: str | None = _setting(
+        None,
+        "Model",
+        (*_ALL, "open"),
+        "The mean that pixels from 0 to 1 are normalised by, if the model's files do not state it.",
+        unset="the model's",
+        metavar="R,G,B",
+    )
+    std: str | None = _setting(
+        None,
+        "Model",
+        (*_ALL, "open"),
+        "Their standard deviation, likewise.",
+        unset="the model's",
+        metavar="R,G,B",
     )
     train_blocks: int | None = _setting(
         None,
         "Model",
         _TRAINING,
-        "Train only the last N blocks, which is far quicker, or `all`.",
+        "Train only the last N blocks (stages, in a convolutional network), which is far quicker, or `all`.",
         at_least=0,
         unset="all",
         metavar="N|all",
@@ -62,10 +79,45 @@ class Settings:
         0.99, "Model", _SOURCE, "Decay of the moving average over the blocks' attention.", at_least=0, below=1
     )
 
+    guide: str | None = _setting(
+        None,
+        "Evidence",
+        _ADAPT,
+        "A second model: one that reads class names, such as google/siglip-base-patch16-224, "
+        "or a plain encoder.",
+        unset="none",
+        metavar="NAME",
+    )
+    prompt: str | None = _setting(
+        None,
+        "Evidence",
+        _ADAPT,
+        "What the guide is asked, with {} for the class's name.",
+        unset="a photo of a {}.",
+        metavar="TEXT",
+    )
+    labels: str | None = _setting(
+        None,
+        "Evidence",
+        _ADAPT,
+        "True labels for a few images, to train on. They are left out of the accuracy.",
+        unset="none",
+        metavar="DATA",
+    )
+    unknown: bool = _setting(
+        False, "Evidence", _ADAPT, "Some images may be of no class: find them, and give them no label."
+    )
+
     preset: str = _setting(
         "default", "Training", _TRAINING, "The set of defaults.", choices=("default", "paper")
     )
-    epochs: int = _setting(2, "Training", _ADAPT, "Passes over the target images.", at_least=1)
+    epochs: int = _setting(
+        2,
+        "Training",
+        _ADAPT,
+        "Passes that fine-tune on the target images; 0 fits only the head, in one pass.",
+        at_least=0,
+    )
     source_epochs: int = _setting(2, "Training", _SOURCE, "Passes over the source images.", at_least=1)
     batch_size: int = _setting(
         64, "Training", _ALL, "Images in a step, over all processes together.", at_least=1
@@ -91,7 +143,9 @@ class Settings:
         _TRAINING,
         "audoformer, im, shot, shot++, gsfda or aad. Only gsfda changes the source stage.",
     )
-    adm: bool = _setting(True, "Method", _SOURCE, "Train the auxiliary domain module.")
+    adm: bool | None = _setting(
+        None, "Method", _SOURCE, "Train the auxiliary domain module (ADM).", unset="for a ViT"
+    )
     label_smoothing: float = _setting(
         0.1, "Method", _SOURCE, "Label smoothing in the source stage.", at_least=0, below=1
     )
@@ -125,7 +179,11 @@ class Settings:
         False, "Method", _ADAPT, "Run the ADM in every step, and apply the pseudo-label loss to it too."
     )
     distil_epochs: int = _setting(
-        2, "Method", _ADAPT, "Passes that distil an ADM for a model that has none.", at_least=1
+        2,
+        "Method",
+        _ADAPT,
+        "Passes that distil an ADM, where a setting needs one and the model has none.",
+        at_least=1,
     )
     alpha: float = _setting(0.3, "Method", _ADAPT, "Weight of the pseudo-label loss.", at_least=0)
     beta: float = _setting(0.1, "Method", _ADAPT, "Weight of the conditional MMD.", at_least=0)
@@ -184,7 +242,7 @@ class Settings:
         None,
         "Speed",
         _TRAINING,
-        "A folder that keeps cached views for later runs on the same images.",
+        "A folder that keeps cached views and a guide's embeddings for later runs on the same images.",
         unset="none",
         metavar="DIR",
     )
@@ -228,6 +286,8 @@ def checked(name: str, value: Any) -> Any:
     rules = SETTINGS[name].metadata
     if (value is None and "unset" in rules) or (name, value) == ("train_blocks", "all"):
         return None
+    if name in ("mean", "std"):
+        return _channel_values(name, value)
     value = _converted(name, value)
     if "choices" in rules or name in ("method", "device"):
         value = value.lower()
@@ -238,6 +298,28 @@ def checked(name: str, value: Any) -> Any:
         if bound is not None and not holds(value, bound):
             raise InputError(f"{flag(name)} must be {words} {bound}, not {value}.")
     return value
+
+
+def numbers(text: str | None) -> tuple[float, ...] | None:
+    """The values of `mean` or `std`."""
+    return None if text is None else tuple(map(float, text.split(",")))
+
+
+def _channel_values(name: str, value: Any) -> str:
+    """One or three numbers, as text with commas, which is how they are stored."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    try:
+        values = [float(part) for part in re.split(r"[,;\s]+", str(value).strip("[](), "))]
+    except ValueError:
+        values = []
+    if len(values) not in (1, 3) or not all(math.isfinite(v) and (v > 0 or name == "mean") for v in values):
+        kind = "positive " * (name == "std")
+        raise InputError(
+            f"{flag(name)} must be one or three {kind}numbers, such as 0.5,0.5,0.5; not {value!r}."
+        )
+    if name == "mean" and max(values) > 1:
+        raise InputError(f"--mean and --std are for pixels from 0 to 1. Divide {value} by 255.")
+    return ",".join(map(str, values))
 
 
 def _converted(name: str, value: Any) -> Any:

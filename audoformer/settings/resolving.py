@@ -80,7 +80,8 @@ def choose(settings: Mapping[str, Any], config: str | Path | None, *jobs: Job) -
             raise InputError("`epochs` means `source_epochs` here: give only one of them.")
         for layer in (keywords, from_file):
             if "epochs" in layer:
-                layer.setdefault("source_epochs", layer.pop("epochs"))
+                epochs = layer.pop("epochs")
+                layer["source_epochs"] = checked("source_epochs", layer.get("source_epochs", epochs))
     for name in keywords:
         if name not in used:
             raise InputError(f"{flag(name)} has no effect on this command.")

@@ -1,21 +1,15 @@
-"""A checkpoint is one safetensors file: tensors, and facts as JSON in its header. Nothing in it can run."""
+"""When to save a checkpoint, and how a loop's state becomes named tensors."""
 
-import json
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from audoformer.core.outputs import Outputs
-from audoformer.errors import InputError
-from audoformer.runs.migrations import FORMAT_VERSION, require_known_format, upgraded_checkpoint
 
 _SHARE_OF_TIME = 0.05
 _CHEAP_SECONDS = 0.25
@@ -47,34 +41,6 @@ class CheckpointSchedule:
         self._cost = self._saved_at - started
 
 
-def checkpoint_bytes(state: Mapping[str, Tensor], facts: Mapping[str, Any]) -> bytes:
-    tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in state.items()}
-    return save(tensors, {"facts": json.dumps({"format_version": FORMAT_VERSION, **facts})})
-
-
-def read_facts(file: Path) -> dict[str, Any]:
-    with _opened(file) as content:
-        facts = dict(json.loads(content.metadata()["facts"]))
-        require_known_format(facts)
-        return facts
-
-
-def read_state(file: Path) -> dict[str, Tensor]:
-    with _opened(file) as content:
-        state = {name: content.get_tensor(name).clone() for name in content.offset_keys()}
-    return upgraded_checkpoint(state, read_facts(file)["format_version"])
-
-
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
-    try:
-        with safe_open(file, "pt") as content:
-            yield content
-    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
-        cause = error if isinstance(error, InputError) else f"it is damaged, or not a checkpoint ({error})."
-        raise InputError(f"Cannot resume from {file}: {cause} --overwrite alone starts again.") from error
-
-
 def flattened(value: Any, path: str = "") -> dict[str, Tensor]:
     """Tensors in dicts and `Outputs`, under names such as `method/banks/logits`. None is left out."""
     if isinstance(value, Tensor):
@@ -90,8 +56,8 @@ def nested(state: Mapping[str, Tensor], device: torch.device) -> Any:
     for name, tensor in state.items():
         key, _, rest = name.partition("/")
         groups.setdefault(key, {})[rest] = tensor
-    parts = {
+    parts: dict[str, Any] = {
         key: group[""].to(device) if "" in group else nested(group, device) for key, group in groups.items()
     }
     is_outputs = {"features", "logits", "embeddings"} <= parts.keys() <= set(Outputs._fields)
-    return Outputs(**dict.fromkeys(Outputs._fields) | parts) if is_outputs else parts
+    return Outputs._make(map(parts.get, Outputs._fields)) if is_outputs else parts

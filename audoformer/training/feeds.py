@@ -10,12 +10,13 @@ from audoformer.data.loaders import Loader
 from audoformer.data.sampling import Crops, centre_crops, even_batches, random_crops
 from audoformer.data.transfer import to_device
 from audoformer.model.backbone import Backbone
+from audoformer.model.vit_backbone import ViTBackbone
 from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
 from audoformer.runtime.distributed import World
 from audoformer.runtime.hardware import autocast
 from audoformer.settings import Settings
-from audoformer.training.disk_cache import DiskCache, view_name
+from audoformer.training.disk_cache import DiskCache, cache_name
 
 
 class PixelFeed:
@@ -32,7 +33,7 @@ class PixelFeed:
         return self.loader.load(batches, self.view(0 if epoch is None else epoch + 1))
 
     def view(self, number: int) -> Crops:
-        count, margin = len(self.loader.paths), self.loader.preprocessing.margin
+        count, margin = len(self.loader.sources), self.loader.preprocessing.margin
         if number == 0:
             return centre_crops(count, margin)
         return random_crops(count, margin, self.settings.flip, self.settings.seed, number)
@@ -54,10 +55,10 @@ class StateFeed(PixelFeed):
         self.world = world
         self.precision = precision
         self.views = [self.view(number) for number in range(views)]
-        self.cache = torch.empty((views, 0, *backbone.state_shape), device=world.device)
+        self.cache = torch.empty((views, 0, *(backbone.state_shape or ())), device=world.device)
 
-    def fill(self, budget: int, reporter: Reporter) -> None:
-        world, shape, total = self.world, self.backbone.state_shape, len(self.loader.paths)
+    def fill(self, budget: int, digests: Sequence[bytes], reporter: Reporter) -> None:
+        world, shape, total = self.world, self.cache.shape[2:], len(self.loader.sources)
         held = world.least(min(total, max(budget, 0) // (4 * math.prod(shape) * len(self.views))))
         if held < total:
             reporter.say(
@@ -68,13 +69,22 @@ class StateFeed(PixelFeed):
         self.cache = self.cache.new_empty((len(self.views), held, *shape))
         disk = None if self.settings.cache_dir is None else DiskCache(self.settings.cache_dir)
         for number, (cache, crops) in enumerate(zip(self.cache, self.views, strict=True), 1):
-            name = view_name(self.backbone, self.loader, crops, held, self.precision) if disk else ""
+            name = self._name(crops, digests[:held]) if disk else ""
             # The processes compute a view together, so either all read it or none does.
             if disk and world.least(int(disk.read(name, cache))):
                 continue
             self._compute(cache, crops, reporter, f"Caching view {number} of {len(self.views)}")
             if disk and is_writer():
                 disk.write(name, cache, reporter)
+
+    def _name(self, crops: Crops, digests: Sequence[bytes]) -> str:
+        backbone, how = self.backbone, self.loader.preprocessing
+        shape = (
+            (backbone.vit, backbone.decay) if isinstance(backbone, ViTBackbone) else (backbone, how.library)
+        )
+        frozen = [weight for weight in backbone.parameters() if not weight.requires_grad]
+        facts = *shape, how, self.loader.name == "dali", self.precision
+        return cache_name(facts, digests, [*crops, *frozen, *backbone.buffers()])
 
     def _compute(self, cache: Tensor, crops: Crops, reporter: Reporter, description: str) -> None:
         batches = even_batches(torch.arange(len(cache)), self.settings.batch_size)
@@ -86,7 +96,7 @@ class StateFeed(PixelFeed):
             part.copy_(self.world.gather(self._state(images))[: len(part)])
 
     def inputs(self, batches: Sequence[Tensor], epoch: int | None) -> Iterator[Tensor]:
-        everyone = torch.arange(len(self.loader.paths))
+        everyone = torch.arange(len(self.loader.sources))
         view_of = torch.zeros_like(everyone) if epoch is None else (everyone + epoch) % len(self.views)
         crops = Crops(*(torch.stack(tables)[view_of, everyone] for tables in zip(*self.views, strict=True)))
         held, device = self.cache.shape[1], self.world.device

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -42,10 +43,16 @@ class Loop:
         self.assess: Assess | None = None
         self.steps_per_epoch = len(self._batches(0))
         self.total_steps = method.epochs * self.steps_per_epoch
-        self.optimiser = Optimiser(method, self.total_steps, runner.precision)
+
+    @cached_property
+    def optimiser(self) -> Optimiser:
+        return Optimiser(self.method, self.total_steps, self.runner.precision)
 
     def run(self, save: Save, resumed: Mapping[str, Tensor] | None = None) -> Outputs:
         """Train, from the start or from a `state`, and return the outputs for the method's `eval_indices`."""
+        if self.total_steps == 0:
+            self.before = self._observe()
+            return self.method.finish(lambda: self.before)
         if resumed is None:
             self.start()
             save(self, Trigger.NOW)

@@ -9,9 +9,10 @@ from audoformer.core.outputs import Outputs
 from audoformer.methods.shared.base import Method
 from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
+from audoformer.runs.checkpoint_file import read_state
 from audoformer.runs.folder import RunFolder
 from audoformer.runtime.distributed import World
-from audoformer.training.checkpoints import CheckpointSchedule, Trigger, read_state
+from audoformer.training.checkpoints import CheckpointSchedule, Trigger
 from audoformer.training.feeds import PixelFeed
 from audoformer.training.loop import Assess, Loop
 from audoformer.training.prepare import prepare_training

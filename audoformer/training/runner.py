@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from audoformer.data.transfer import to_device
 from audoformer.methods.shared.base import Step
 from audoformer.model.adm import Shard
 from audoformer.model.network import AudoFormer
+from audoformer.model.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
 from audoformer.runtime.compiling import Encode
 from audoformer.runtime.distributed import World
@@ -64,12 +66,17 @@ class Runner:
         self._pads = compiled is not None or world.size > 1
         self._plain = _Forward(model, world, precision, feed.gives_state)
         self._plain.encode = compiled or model.encode
-        self._synchronised: nn.Module = self._plain
-        if world.size > 1:
-            # The buffers already agree, since every BatchNorm sees the whole batch. Torch renamed the switch.
-            renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-            options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-            self._synchronised = DistributedDataParallel(self._plain, gradient_as_bucket_view=True, **options)
+
+    @cached_property
+    def _synchronised(self) -> nn.Module:
+        if self.world.size == 1:
+            return self._plain
+        # The buffers already agree, since every BatchNorm sees the whole batch. Torch renamed the switch.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        # Another library's model may have weights that no prediction uses, such as an auxiliary head's.
+        options["find_unused_parameters"] = not isinstance(self.model.backbone, ViTBackbone)
+        return DistributedDataParallel(self._plain, gradient_as_bucket_view=True, **options)
 
     def batches(self, batches: Sequence[Tensor], epoch: int | None, done: int = 0) -> Iterator[Batch]:
         device = self.world.device

@@ -194,7 +194,7 @@ def test_a_method_refuses_what_it_cannot_use(tmp_path, backbone, source_images, 
     audoformer.train_source(
         source_images, tmp_path / "s", backbone=backbone, image_size=32, epochs=1, adm=False
     )
-    assert weights(tmp_path / "s")["adm.norm1.num_batches_tracked"] == 0
+    assert not any(key.startswith("adm.") for key in weights(tmp_path / "s"))
     assert not (tmp_path / "a").exists()
-    audoformer.adapt(tmp_path / "s", target_images, tmp_path / "a", **QUICK)
+    audoformer.adapt(tmp_path / "s", target_images, tmp_path / "a", adm_loss=True, **QUICK)
     assert logged(tmp_path / "a", "distil")

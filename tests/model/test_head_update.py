@@ -7,8 +7,6 @@ from audoformer.core import head
 from audoformer.core.outputs import Outputs
 from audoformer.model import head_update
 from audoformer.model.network import DomainMasks
-from audoformer.runs.storage import new_model
-from audoformer.settings import Settings
 from tests.support import tiny_model, write_backbone
 
 
@@ -37,7 +35,7 @@ def test_it_converges_to_scikit_learns_logistic_regression(backbone, monkeypatch
 def test_the_neck_alone_takes_the_labels_and_trains_as_it_evaluates(tmp_path, kind):
     backbone = write_backbone(tmp_path / "vit", embed_dim=192, depth=1)
     names = [str(number) for number in range(300 if kind.startswith("more") else 5)]
-    model = new_model(Settings(backbone=str(backbone), image_size=32), names).train()
+    model = tiny_model(backbone, names).train()
     if kind == "masked":
         model.masks = DomainMasks()
         model.masks.embeddings.data[1] = torch.arange(256) % 2 - 0.5

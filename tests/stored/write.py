@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 import audoformer
-from audoformer.runs.storage import FORMAT_VERSION
+from audoformer.runs.migrations import FORMAT_VERSION
 from audoformer.training.loop import Loop
 from tests.support import CLASSES, QUICK, TINY, weights, write_backbone, write_images
 

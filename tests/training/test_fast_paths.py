@@ -107,7 +107,7 @@ def test_cached_views_keep_to_the_budget_and_take_turns(parts):
     model, loader = parts
     model.backbone.train_last(1)
     feed = StateFeed(loader, Settings(), 2, model.backbone, World(CPU), "fp32")
-    feed.fill(100_000, Reporter(quiet=True))
+    feed.fill(100_000, [], Reporter(quiet=True))
     assert 90_000 < feed.cache.nbytes <= 100_000
     batch = [torch.tensor([30, 0, 1, 31])]
     centred, shifted = (model.backbone.frozen_state(next(loader.load(batch, view))) for view in feed.views)

@@ -16,6 +16,7 @@ import torch
 import audoformer
 from audoformer import InputError, TrainingError
 from audoformer.methods import ADAPTATIONS
+from audoformer.runs.checkpoint_file import read_state
 from audoformer.runs.folder import read_summary
 from audoformer.training import checkpoints
 from audoformer.training.loop import Loop
@@ -40,6 +41,11 @@ def before_step(monkeypatch):
         monkeypatch.setattr(Loop, "step", watched)
 
     return arrange
+
+
+def with_data(change):
+    """A second --data would add to the first."""
+    return f"{ADAPT.replace('--data {target}', '') if '--data' in change else ADAPT} {change}"
 
 
 def ctrl_c():
@@ -112,13 +118,14 @@ def test_every_method_resumes_within_an_epoch(
 
 def test_distillation_and_a_skewed_target_resume(tmp_path, target_images, before_step):
     module = timm.create_model("vit_tiny_patch16_224", num_classes=30, **TINY)
-    summary = audoformer.adapt(module, target_images, tmp_path / "unbroken", **QUICK)
+    settings = QUICK | {"adm_loss": True}
+    summary = audoformer.adapt(module, target_images, tmp_path / "unbroken", **settings)
     assert summary.health["assumed_shares"] == "estimated"
     for steps in (3, 3):
         before_step(steps, ctrl_c)
         with pytest.raises(KeyboardInterrupt):
-            audoformer.adapt(module, target_images, tmp_path / "broken", resume=True, **QUICK)
-    audoformer.adapt(module, target_images, tmp_path / "broken", resume=True, **QUICK)
+            audoformer.adapt(module, target_images, tmp_path / "broken", resume=True, **settings)
+    audoformer.adapt(module, target_images, tmp_path / "broken", resume=True, **settings)
     assert_same_result(tmp_path / "broken", tmp_path / "unbroken")
 
 
@@ -146,9 +153,9 @@ def test_changed_inputs_are_refused_by_name(tmp_path, command, before_step, targ
         ("--overwrite --seed 1", "--overwrite and no --resume"),
         (f"--model {unbroken}", "the model changed"),
     ):
-        status, _, err = command(f"{ADAPT} --resume {change}")
+        status, _, err = command(f"{with_data(change)} --resume")
         assert status == 2 and message in err
-    assert command(ADAPT + " --resume --data {tmp}/moved")[0] == 0
+    assert command(with_data("--data {tmp}/moved") + " --resume")[0] == 0
     assert_same_result(tmp_path / "o", unbroken)
 
 
@@ -157,7 +164,7 @@ def test_changed_inputs_are_refused_by_name(tmp_path, command, before_step, targ
     [
         (lambda content: content[:-100], "damaged"),
         (lambda _: b"cos\nsystem\n(S'touch ran'\ntR.", "damaged"),
-        (lambda content: content.replace(b'version\\": 1', b'version\\": 2'), "Upgrade"),
+        (lambda content: content.replace(b'version\\": 2', b'version\\": 3'), "Upgrade"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_and_kept(tmp_path, command, before_step, damage, message):
@@ -217,7 +224,7 @@ def test_another_programs_files_are_not_replaced(tmp_path, command, name, text):
 def test_a_diverging_run_leaves_its_last_good_checkpoint(tmp_path, source_model, target_images):
     with pytest.raises(TrainingError, match="not finite"):
         audoformer.adapt(source_model, target_images, tmp_path, lr=1e30, **QUICK)
-    state = checkpoints.read_state(tmp_path / "checkpoint.safetensors")
+    state = read_state(tmp_path / "checkpoint.safetensors")
     assert state and all(tensor.isfinite().all() for tensor in state.values())
     with pytest.raises(InputError, match="holds no model"):
         audoformer.load(tmp_path)

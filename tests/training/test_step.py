@@ -13,21 +13,22 @@ from audoformer.reporting import Reporter
 from audoformer.runs.storage import load_model
 from audoformer.runtime.distributed import World
 from audoformer.settings import Settings
-from audoformer.training.prepare import open_feed, prepare_training
-from tests.support import QUICK, assert_same_training, logged
+from audoformer.training.placing import open_feed
+from audoformer.training.prepare import prepare_training
+from tests.support import QUICK, assert_same_training, image_set, logged
 
 
 @pytest.fixture(params=["source", "audoformer", "shot", "shot++", "aad"])
 def started_loop(request, source_model, confusing_images):
     def start(device, **chosen):
-        model, paths = load_model(source_model)[0], sorted(confusing_images.rglob("*.jpg"))
+        model, images = load_model(source_model)[0], image_set(confusing_images)
         settings = Settings(batch_size=8, **chosen)
         if request.param == "source":
-            method = SourceTraining(model, settings, device, torch.arange(len(paths)) % 3)
+            method = SourceTraining(model, settings, device, torch.arange(len(images)) % 3)
         else:
-            method = ADAPTATIONS[request.param](model, settings, device, len(paths))
+            method = ADAPTATIONS[request.param](model, settings, device, len(images))
         place = (World(device), Reporter(quiet=True))
-        loop, _ = prepare_training(method, open_feed(method, paths, *place), *place, lambda _: None)
+        loop, _ = prepare_training(method, open_feed(method, images, *place), *place, lambda _: None)
         loop.start()
         return loop
 

@@ -2,10 +2,12 @@
 
 import importlib.util
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
+from audoformer.data.checking import are_files
+from audoformer.data.decoding import Source
+from audoformer.data.image_set import Decoded
 from audoformer.data.loaders.base import Loader
 from audoformer.data.loaders.memory import MemoryLoader
 from audoformer.data.loaders.pillow import TorchLoader
@@ -30,42 +32,49 @@ def require_loader(name: str) -> None:
 
 def open_loader(
     name: str,
-    paths: Sequence[Path],
+    sources: Sequence[Source],
     preprocessing: Preprocessing,
     device: torch.device,
     budget: int,
     reporter: Reporter,
+    decoded: Decoded | None = None,
 ) -> Loader:
     """`auto` holds the images on the device if they fit `budget` bytes, and otherwise streams them."""
-    if name == "auto" and len(paths) * preprocessing.side**2 * 3 <= budget:
+    if name == "auto" and (decoded or len(sources) * preprocessing.side**2 * 3 <= budget):
         name = "memory"
-    if name == "auto" and device.type == "cuda" and preprocessing.is_plain_squash and dali_installed():
-        if problem := dali_problem(paths[:_TRIAL_IMAGES], preprocessing, device):
+    if (
+        name == "auto"
+        and device.type == "cuda"
+        and preprocessing.is_plain_squash
+        and are_files(sources)
+        and dali_installed()
+    ):
+        if problem := dali_problem(sources[:_TRIAL_IMAGES], preprocessing, device):
             reporter.warn(f"Not using DALI, because {problem}.")
         else:
             name = "dali"
     if name == "memory":
-        return MemoryLoader(paths, preprocessing, device, reporter)
+        return MemoryLoader(sources, preprocessing, device, reporter, decoded)
     if name == "dali":
-        return _dali_loader(paths, preprocessing, device)
-    return TorchLoader(paths, preprocessing, device)
+        return _dali_loader(sources, preprocessing, device)
+    return TorchLoader(sources, preprocessing, device)
 
 
-def dali_problem(paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device) -> str | None:
+def dali_problem(sources: Sequence[Source], preprocessing: Preprocessing, device: torch.device) -> str | None:
     """Why DALI cannot be trusted with these files on this device, if it cannot."""
     try:
-        loader = _dali_loader(paths, preprocessing, device)
-        ((squares, _),) = loader.squares([torch.arange(len(paths))])
+        loader = _dali_loader(sources, preprocessing, device)
+        ((squares, _),) = loader.squares([torch.arange(len(sources))])
         actual = squares.cpu().float()
     except Exception as error:
         return f"it failed on a small case ({type(error).__name__}: {error})"
-    expected = torch.stack([torch.from_numpy(preprocessing.read_square(path)) for path in paths])
+    expected = torch.stack([torch.from_numpy(preprocessing.read_square(path)) for path in sources])
     if (actual - expected).abs().flatten(1).mean(1).max() > _TRIAL_MEAN_ERROR:
         return "its pixels differ from Pillow's"
     return None
 
 
-def _dali_loader(paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device) -> Loader:
+def _dali_loader(sources: Sequence[Source], preprocessing: Preprocessing, device: torch.device) -> Loader:
     from audoformer.data.loaders.dali import DaliLoader
 
-    return DaliLoader(paths, preprocessing, device)
+    return DaliLoader(sources, preprocessing, device)

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from audoformer.data.decoding import Source
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.sampling import Crops
 from audoformer.data.transfer import to_device
@@ -19,8 +19,8 @@ class Loader(ABC):
 
     name: ClassVar[str]
 
-    def __init__(self, paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device) -> None:
-        self.paths = paths
+    def __init__(self, sources: Sequence[Source], preprocessing: Preprocessing, device: torch.device) -> None:
+        self.sources = sources
         self.preprocessing = preprocessing
         self.device = device
         self.side = preprocessing.side
@@ -32,15 +32,17 @@ class Loader(ABC):
         """For each batch, [N, side, side, 3] bytes on the device, and which of the N rows are the batch."""
 
     def load(self, batches: Sequence[Tensor], crops: Crops) -> Iterator[Tensor]:
-        """[B, 3, size, size] for each batch. `crops` has a row for every image of the set."""
+        """[B, channels, size, size] for each batch. `crops` has a row for every image of the set."""
+        how, channels = self.preprocessing, len(self.preprocessing.mean)
         for indices, (squares, rows) in zip(batches, self.squares(batches), strict=True):
-            yield crop_flip_normalise(
+            images = crop_flip_normalise(
                 squares,
                 rows,
                 to_device(crops.corners[indices], self.device),
                 to_device(crops.flips[indices], self.device),
-                self.preprocessing.image_size,
-                self.preprocessing.mean,
-                self.preprocessing.std,
+                how.image_size,
+                how.mean * (3 // channels),
+                how.std * (3 // channels),
                 backend=self.crop_backend,
             )
+            yield images[:, :channels].contiguous()

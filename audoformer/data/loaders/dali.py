@@ -11,8 +11,8 @@ from nvidia.dali import Pipeline, fn, types
 from PIL import Image
 from torch import Tensor
 
-from audoformer.data.checking import map_files
-from audoformer.data.decoding import FORMATS, as_shown
+from audoformer.data.checking import are_files, map_files
+from audoformer.data.decoding import FORMATS, Source, as_shown
 from audoformer.data.loaders.base import Loader
 
 _PNG_BIT_DEPTH = 24  # its offset in the file
@@ -27,7 +27,8 @@ class DaliLoader(Loader):
         if not batches:
             return
         files = (
-            list(map_files(self._encoded, [self.paths[at] for at in indices.tolist()])) for indices in batches
+            list(map_files(self._encoded, sources, are_files(sources)))
+            for sources in ([self.sources[at] for at in indices.tolist()] for indices in batches)
         )
         pipeline = self._build(lambda: next(files), max(map(len, batches)))
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
@@ -35,11 +36,11 @@ class DaliLoader(Loader):
             (decoded,) = pipeline.run(stream)
             yield torch.from_dlpack(decoded.as_tensor()), torch.arange(len(indices), device=self.device)
 
-    def _encoded(self, path: Path) -> np.ndarray:
-        if self.preprocessing.is_plain_squash:
-            return _decodable(path)
+    def _encoded(self, source: Source) -> np.ndarray:
+        if self.preprocessing.is_plain_squash and isinstance(source, Path):
+            return _decodable(source)
         # DALI's other resizes are not Pillow's, so it is given the finished square.
-        return _bitmap(Image.fromarray(self.preprocessing.read_square(path)))
+        return _bitmap(Image.fromarray(self.preprocessing.read_square(source)))
 
     def _build(self, next_files: Callable[[], list[np.ndarray]], batch_size: int) -> Pipeline:
         on_gpu = self.device.type == "cuda"

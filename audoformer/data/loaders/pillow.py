@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from audoformer.data.decoding import Source
 from audoformer.data.loaders.base import Loader
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.processes import processes_here
@@ -17,12 +17,14 @@ _MAX_WORKERS = 12
 
 
 class _Squares(Dataset[Tensor]):
-    def __init__(self, paths: Sequence[Path], preprocessing: Preprocessing) -> None:
-        self.paths = paths
+    def __init__(self, sources: Sequence[Source], preprocessing: Preprocessing) -> None:
+        self.sources = sources
         self.preprocessing = preprocessing
 
     def __getitem__(self, indices: list[int]) -> Tensor:
-        return torch.from_numpy(np.stack([self.preprocessing.read_square(self.paths[at]) for at in indices]))
+        return torch.from_numpy(
+            np.stack([self.preprocessing.read_square(self.sources[at]) for at in indices])
+        )
 
 
 def _leave_process_group(_: int) -> None:
@@ -33,15 +35,15 @@ def _leave_process_group(_: int) -> None:
 class TorchLoader(Loader):
     name = "torch"
 
-    def __init__(self, paths: Sequence[Path], preprocessing: Preprocessing, device: torch.device) -> None:
-        super().__init__(paths, preprocessing, device)
+    def __init__(self, sources: Sequence[Source], preprocessing: Preprocessing, device: torch.device) -> None:
+        super().__init__(sources, preprocessing, device)
         on_gpu = device.type == "cuda"
         # On a CPU the model has every core already, and workers would only take turns with it.
         cores = len(os.sched_getaffinity(0)) if on_gpu else 0
         workers = min(_MAX_WORKERS, cores // processes_here())
         self._requested: list[list[int]] = []
         self._loader = DataLoader(
-            _Squares(paths, preprocessing),
+            _Squares(sources, preprocessing),
             sampler=self._requested,
             batch_size=None,
             num_workers=workers,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from audoformer.core import health
 from audoformer.core.outputs import Outputs
+from audoformer.core.unknown import Detector
 from audoformer.data.sampling import Stream, generator
 from audoformer.methods.shared.banks import as_bank_rows
 from audoformer.model.network import AdmUse, AudoFormer
@@ -40,6 +41,8 @@ class Conclusion(NamedTuple):
     warnings: list[str]
     labels: Tensor | None = None
     """Its last labels, from all the evidence together."""
+    detector: Detector | None = None
+    memory: dict[str, Tensor] | None = None
 
 
 class Method(ABC):
@@ -96,7 +99,7 @@ class Adaptation(Method):
     """For tables."""
     reads: ClassVar[tuple[str, ...]] = ()
     """The settings that it reads and some other method does not."""
-    source_stage: ClassVar[Callable[[AudoFormer, Settings, torch.device, Tensor], Method] | None] = None
+    source_stage: ClassVar[type[Method] | None] = None
     """Its own source stage, if the usual one will not do. It is given the source's labels."""
     state_names: ClassVar[tuple[str, ...]] = ("banks",)
     needs_adm = False
@@ -109,6 +112,10 @@ class Adaptation(Method):
         self.epochs = settings.epochs
         self.evidence: dict[str, Tensor] = {}
         """The optional fields of `Evidence` that the user gave, on the device, a row for each image."""
+        self.unknown = False
+        """Whether some images may be of no class."""
+        self.memory: dict[str, Tensor] | None = None
+        """What an earlier run from the same original model concluded with."""
 
     def conclude(self, before: Outputs, after: Outputs) -> Conclusion:
         """Called after `finish`, with the outputs from before any training and from after it."""

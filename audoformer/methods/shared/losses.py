@@ -6,6 +6,7 @@ from torch import Tensor
 from audoformer.core.outputs import Outputs
 
 _RAREST = 0.01  # of an equal share
+_NEVER = -1e4  # a log-probability that is as good as minus infinity, and keeps gradients finite
 
 
 def entropy(logits: Tensor) -> Tensor:
@@ -14,18 +15,26 @@ def entropy(logits: Tensor) -> Tensor:
     return -(log_p.exp() * log_p).sum(dim=-1)
 
 
-def entropy_of_mean(logits: Tensor) -> Tensor:
-    return entropy(logits.log_softmax(dim=1).logsumexp(dim=0))
+def mean_of(values: Tensor, rows: Tensor | None) -> Tensor:
+    """Over the `rows` that a mask keeps, or over all, without a shape that depends on the mask."""
+    return values.mean(dim=0) if rows is None else rows.to(values) @ values / rows.sum().clamp(min=1)
 
 
-def information_maximisation(logits: Tensor, class_prior: Tensor | None = None) -> Tensor:
+def entropy_of_mean(logits: Tensor, rows: Tensor | None = None) -> Tensor:
+    log_probs = logits.log_softmax(dim=1)
+    return entropy((log_probs if rows is None else log_probs.where(rows[:, None], _NEVER)).logsumexp(dim=0))
+
+
+def information_maximisation(
+    logits: Tensor, class_prior: Tensor | None = None, rows: Tensor | None = None
+) -> Tensor:
     """Sure of each image, and diverse over the batch (Equation 10): uniformly, or as `class_prior` is."""
-    loss = entropy(logits).mean() - entropy_of_mean(logits)
+    loss = mean_of(entropy(logits), rows) - entropy_of_mean(logits, rows)
     if class_prior is None:
         return loss
     # With this term the second is the divergence of the batch's mean from the prior, less a constant.
     surprise = (class_prior * len(class_prior)).clamp(min=_RAREST).log()
-    return loss - logits.softmax(dim=1).mean(dim=0) @ surprise
+    return loss - mean_of(logits.softmax(dim=1), rows) @ surprise
 
 
 def both_cross_entropies(outputs: Outputs, labels: Tensor, smoothing: float = 0.0) -> Tensor:

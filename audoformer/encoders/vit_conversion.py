@@ -1,16 +1,17 @@
-"""Translate a `transformers` ViT, DeiT or DINOv2 into timm's terms, and back."""
+"""Translate a `transformers` ViT, DeiT or DINOv2 into timm's terms, for the tuned path, and back."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from timm import data
 from torch import Tensor
 
-from audoformer.errors import InputError
-from audoformer.model.architecture import Architecture, ratio_for
+from audoformer.encoders.timm_models import ratio_for
+from audoformer.model.architecture import Architecture
 
+WITH_TEACHER = ("cls_classifier", "distillation_classifier")
+_FAMILIES = {"vit": "ViT", "deit": "DeiT", "dinov2": "Dinov2", "dinov2_with_registers": "Dinov2WithRegisters"}
 _TIMM_NAMES = {
     "vit": "vit_base_patch16_224",
     "deit": "deit_base_distilled_patch16_224",
@@ -60,12 +61,13 @@ _SWIGLU_BACK = {r"\.fc1\.": ".weights_in.", r"\.fc2\.": ".weights_out."}
 _UNUSED = re.compile(r"embeddings\.mask_token|pooler\.|(\w+_)?classifier\.")
 
 
+def is_convertible(config: Mapping[str, Any]) -> bool:
+    square = all(isinstance(config.get(key), int) for key in ("image_size", "patch_size"))
+    return config["model_type"] in _TIMM_NAMES and config["hidden_act"] == "gelu" and square
+
+
 def architecture_of(config: Mapping[str, Any]) -> Architecture:
-    kind = config.get("model_type")
-    if kind not in _TIMM_NAMES:
-        raise InputError(f"its type is '{kind}', and only ViT, DeiT and DINOv2 are supported.")
-    if config.get("hidden_act", "gelu") != "gelu" or config.get("num_channels", 3) != 3:
-        raise InputError("only models with GELU and three input channels are supported.")
+    kind = config["model_type"]
     name, width = _TIMM_NAMES[kind], config["hidden_size"]
     arguments = {
         "img_size": config["image_size"],
@@ -80,6 +82,8 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture:
     if config.get("use_swiglu_ffn"):
         name, hidden = "vit_giant_patch14_dinov2", 2 * ((int(hidden * 2 / 3) + 7) // 8 * 8)
     arguments["mlp_ratio"] = ratio_for(hidden, width)
+    if config["num_channels"] != 3:
+        arguments["in_chans"] = config["num_channels"]
     if kind == "dinov2_with_registers":
         arguments |= {"reg_tokens": config["num_register_tokens"], "no_embed_class": True}
     return Architecture(name, arguments)
@@ -90,20 +94,8 @@ def antialiases_positions(config: Mapping[str, Any]) -> bool:
     return bool(config["model_type"] == "dinov2_with_registers")
 
 
-def normalisation(
-    config: Mapping[str, Any], processor: Mapping[str, Any]
-) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The mean and the standard deviation, of pixels from 0 to 1."""
-    usual: Any = (data.IMAGENET_INCEPTION_MEAN, data.IMAGENET_INCEPTION_STD)
-    if config["model_type"].startswith("dinov2"):
-        usual = (data.IMAGENET_DEFAULT_MEAN, data.IMAGENET_DEFAULT_STD)
-    stated = (processor.get("image_mean", usual[0]), processor.get("image_std", usual[1]))
-    scale = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
-    mean, std = (
-        tuple((torch.tensor(values, dtype=torch.float64).expand(3) / scale).tolist())
-        for values in (stated if processor.get("do_normalize", True) else (0, 1))
-    )
-    return mean, std
+def class_name(config: Mapping[str, Any], with_teacher: bool) -> str:
+    return f"{_FAMILIES[config['model_type']]}ForImageClassification" + "WithTeacher" * with_teacher
 
 
 def to_timm_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

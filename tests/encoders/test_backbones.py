@@ -8,9 +8,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 from audoformer import InputError
-from audoformer.runs.storage import new_model
-from audoformer.settings import Settings
-from tests.support import CLASSES
+from tests.support import tiny_model
 
 SMALL = {
     "hidden_size": 48,
@@ -27,7 +25,7 @@ def transformers():
 
 
 def loaded(name, size):
-    return new_model(Settings(backbone=str(name), image_size=size), CLASSES).eval()
+    return tiny_model(name, image_size=size).eval()
 
 
 @torch.no_grad()
@@ -98,7 +96,7 @@ def test_a_folder_that_timm_saved_loads_with_its_normalisation(tmp_path):
 @pytest.mark.parametrize(
     ("name", "size", "message"),
     [
-        ("resnet18", 32, "not one of timm's plain ViT"),
+        ("resnet81", 32, "no such folder, file or timm model"),
         ("./nowhere", 32, "no such folder"),
         (None, 30, "24 or 32"),
     ],

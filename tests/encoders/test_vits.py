@@ -1,4 +1,4 @@
-"""Classifiers from `transformers` and timm: the same predictions on the way in, and on the way out."""
+"""ViTs from `transformers` and timm: the same predictions on the way in, and on the way out."""
 
 import argparse
 import copy
@@ -11,10 +11,11 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
-from timm.data import create_transform, resolve_model_data_config
 
 import audoformer
 from audoformer import InputError
+from audoformer.model.vit_backbone import ViTBackbone
+from tests.encoders.support import assert_close, by_timm, by_transformers, by_us, shaken
 from tests.support import CLASSES, QUICK, TINY, logged, predictions, weights
 
 SMALL = {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 3, "patch_size": 8}
@@ -36,23 +37,8 @@ TIMM = {
 }
 
 
-@pytest.fixture(scope="module")
-def pictures(tmp_path_factory):
-    folder, random = tmp_path_factory.mktemp("pictures"), np.random.default_rng(0)
-    for number, size in enumerate([(90, 61), (47, 80), (64, 64), (21, 30), (75, 60)]):
-        pixels = random.integers(0, 256, (6, 6, 3), dtype=np.uint8)
-        Image.fromarray(pixels).resize(size).save(folder / f"{number}.png")
-    return folder
-
-
 def opened(folder):
     return [Image.open(file) for file in sorted(folder.iterdir())]
-
-
-def shaken(module):
-    for weight in module.parameters():
-        weight.data += 0.1 * torch.randn_like(weight)
-    return module.eval()
 
 
 def save_transformers(folder, family):
@@ -66,46 +52,17 @@ def save_transformers(folder, family):
     return folder
 
 
-@torch.no_grad()
-def by_transformers(folder, images):
-    import transformers
-
-    model, problems = transformers.AutoModelForImageClassification.from_pretrained(
-        folder, output_loading_info=True
-    )
-    assert not any(problems.values())
-    pixels = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")(
-        images, return_tensors="pt"
-    )
-    return model(**pixels).logits, model.config.id2label
-
-
 def timm_model(family):
     name, arguments = TIMM[family]
     torch.manual_seed(0)
     return shaken(timm.create_model(name, num_classes=3, **TINY, **arguments))
 
 
-@torch.no_grad()
-def by_timm(module, images):
-    transform = create_transform(**resolve_model_data_config(module) | {"input_size": (3, 32, 32)})
-    return module.eval()(torch.stack([transform(image) for image in images]))
-
-
-@torch.no_grad()
-def by_us(model, images, **settings):
-    model = audoformer.load(model, **settings)
-    return model(torch.stack([model.preprocess(image) for image in images]))
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
-
-
 @pytest.mark.parametrize("family", TRANSFORMERS)
 def test_a_transformers_model_comes_in_adapts_and_goes_back(tmp_path, family, pictures, target_images):
     original, images = save_transformers(tmp_path / "original", family), opened(pictures)
     assert_close(by_us(original, images), by_transformers(original, images)[0])
+    assert isinstance(audoformer.load(original).backbone, ViTBackbone)
     untouched = {file: file.read_bytes() for file in original.iterdir()}
 
     summary = audoformer.adapt(original, target_images, tmp_path / "run", train_blocks=1, **QUICK)
@@ -121,6 +78,7 @@ def test_a_transformers_model_comes_in_adapts_and_goes_back(tmp_path, family, pi
 @pytest.mark.parametrize("family", TIMM)
 def test_a_timm_module_comes_in_adapts_and_goes_back(tmp_path, family, pictures, target_images):
     module, images = timm_model(family), opened(pictures)
+    assert isinstance(audoformer.load(module).backbone, ViTBackbone)
     untouched = copy.deepcopy(module.state_dict())
     assert_close(by_us(module, images), by_timm(module, images))
 
@@ -189,23 +147,16 @@ def test_a_state_dict_cannot_make_code_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_other_architectures_are_refused_by_name(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "swin"}')
-    for model, name in (
-        (tmp_path, "swin"),
-        (timm.create_model("resnet10t"), "ResNet"),
-        (timm.create_model("vit_tiny_patch16_224", **TINY, act_layer="relu"), "ReLU"),
-    ):
-        with pytest.raises(InputError, match=name):
-            audoformer.load(model)
-
-
-def test_the_adm_is_distilled_once_and_as_wide_as_the_model(tmp_path, target_images):
-    audoformer.adapt(timm_model("vit"), target_images, tmp_path / "a", distil_epochs=6, **QUICK)
+def test_the_adm_is_distilled_once_where_it_is_needed_and_as_wide_as_the_model(tmp_path, target_images):
+    audoformer.adapt(timm_model("vit"), target_images, tmp_path / "plain", **QUICK)
+    assert logged(tmp_path / "plain", "distil") == []
+    assert not any(key.startswith("adm.") for key in weights(tmp_path / "plain"))
+    paper = QUICK | {"preset": "paper", "epochs": 1}
+    audoformer.adapt(timm_model("vit"), target_images, tmp_path / "a", distil_epochs=6, **paper)
     losses = [line["loss"] for line in logged(tmp_path / "a", "distil")]
     assert len(losses) == 6 and losses == sorted(set(losses), reverse=True)
     assert len(weights(tmp_path / "a")["adm.conv3.weight"]) == TINY["embed_dim"]
-    audoformer.adapt(tmp_path / "a", target_images, tmp_path / "b", **QUICK)
+    audoformer.adapt(tmp_path / "a", target_images, tmp_path / "b", **paper)
     assert logged(tmp_path / "b", "distil") == []
 
 

@@ -1,0 +1,55 @@
+"""A library's own transform, for the models whose preprocessing is more than a resize and a crop."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+Transform = Callable[[Image.Image], np.ndarray]
+"""From an RGB picture to the model's [channels, size, size] input."""
+
+
+def processor_named(config: Mapping[str, Any]) -> Any:
+    from transformers.models.auto.image_processing_auto import get_image_processor_class_from_name
+
+    name = config["image_processor_type"].removesuffix("Fast").removesuffix("Pil")
+    kind = get_image_processor_class_from_name(f"{name}Pil") or get_image_processor_class_from_name(name)
+    return kind.from_dict(dict(config))
+
+
+def transform_by(processor: Any, channels: int) -> Transform:
+    def transform(picture: Image.Image) -> np.ndarray:
+        image = picture if channels == 3 else np.asarray(picture.convert("L"))[None]
+        return np.asarray(processor(image)["pixel_values"][0], dtype=np.float32)
+
+    return transform
+
+
+def normalisation(transform: Transform) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the standard deviation that it applies, read off what it makes of black and of white."""
+    inputs = [transform(Image.new("RGB", (64, 64), colour)) for colour in ("black", "white")]
+    black, white = (values[:, values.shape[1] // 2, values.shape[2] // 2].astype(float) for values in inputs)
+    return -black / (white - black), 1 / (white - black)
+
+
+@functools.cache
+def as_bytes(library: str, channels: int) -> Transform:
+    """The transform that this JSON describes, less its normalisation: it gives [size, size, 3] bytes."""
+    described = json.loads(library)
+    if described["name"] == "timm":
+        from timm.data import create_transform
+
+        theirs = create_transform(**described["config"])
+        transform: Transform = lambda picture: theirs(picture).numpy()  # noqa: E731
+    else:
+        transform = transform_by(processor_named(described["config"]), channels)
+    mean, std = normalisation(transform)
+
+    def unnormalised(picture: Image.Image) -> np.ndarray:
+        pixels = np.rint(255 * (transform(picture).transpose(1, 2, 0) * std + mean)).clip(0, 255)
+        return np.broadcast_to(pixels, (*pixels.shape[:2], 3)).astype(np.uint8, order="C")
+
+    return unnormalised

@@ -1,0 +1,35 @@
+"""A classifier as its own library built it."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from audoformer.data.preprocessing import Preprocessing
+from audoformer.model.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Classifier:
+    module: nn.Module
+    """Our own copy: in eval mode, in fp32, on the CPU."""
+    architecture: Architecture
+    preprocessing: Preprocessing
+    names: list[str] = field(default_factory=list)
+    """Of its outputs, if it has any for them."""
+    origin: dict[str, Any] = field(default_factory=dict)
+    """What else it takes to save it back."""
+    has_head: bool = True
+    """False where its files had none, and the library has drawn one at random."""
+    guessed_pixels: bool = False
+    """Whether nothing stated its preprocessing."""
+    warnings: list[str] = field(default_factory=list)
+    crop_pct: float | None = None
+    """timm's, from which it works out the resize for any size."""
+
+    def preprocessing_at(self, image_size: int | None) -> Preprocessing:
+        how = self.preprocessing.at_size(image_size or self.preprocessing.image_size)
+        if self.crop_pct is None or how.library:
+            return how
+        return replace(how, resize_to=max(math.floor(how.image_size / self.crop_pct), how.image_size))

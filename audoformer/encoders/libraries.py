@@ -1,0 +1,72 @@
+"""Hand whatever names a model to the library that it belongs to."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import timm
+
+from audoformer.encoders import live_modules, timm_models, torchvision_models
+from audoformer.encoders.classifier import Classifier
+from audoformer.encoders.model_files import ModelFiles, names_files
+from audoformer.encoders.state_dicts import Checkpoint, as_checkpoint, read_checkpoint
+from audoformer.errors import InputError
+from audoformer.settings import numbers
+
+
+def open_classifier(model: Any, backbone: str | None, chosen: Mapping[str, Any]) -> Classifier:
+    """`backbone` is a state dict's architecture, and `chosen` may state the size, the mean and the std."""
+    mean, std, image_size = numbers(chosen.get("mean")), numbers(chosen.get("std")), chosen.get("image_size")
+    named = isinstance(model, str | os.PathLike)
+    if isinstance(model, Mapping) or (named and Path(model).expanduser().is_file()):
+        checkpoint = read_checkpoint(Path(model).expanduser()) if named else as_checkpoint(model, "the dict")
+        if backbone is None:
+            raise InputError(
+                "a state dict needs its architecture, such as --backbone vit_base_patch16_224 or "
+                "torchvision/resnet50. If it has a config.json beside it, give their folder."
+            )
+        classifier = _named(backbone, checkpoint, image_size)
+    elif backbone is not None:
+        raise InputError("it brings its own architecture, and --backbone cannot change it.")
+    elif named:
+        classifier = _named(str(model), None, image_size)
+    else:
+        classifier = live_modules.from_module(model, image_size, len(mean) if mean else None)
+    how = classifier.preprocessing.stating(mean, std)
+    guessed = [
+        f"Nothing states this model's preprocessing, so images are normalised by the mean {how.mean} and the "
+        f"std {how.std}. If it was trained otherwise, give --mean, --std and --image-size."
+    ] * (classifier.guessed_pixels and not (mean and std))
+    return replace(classifier, preprocessing=how, warnings=classifier.warnings + guessed)
+
+
+def _named(name: str, checkpoint: Checkpoint | None, image_size: int | None) -> Classifier:
+    if not names_files(name):
+        if name.startswith(torchvision_models.PREFIX):
+            return torchvision_models.from_registry(name, checkpoint)
+        if checkpoint is None and not timm.is_model(name):
+            raise InputError("there is no such folder, file or timm model.")
+        _require_library(checkpoint, "timm")
+        return timm_models.from_registry(name, checkpoint, image_size)
+    files = ModelFiles(name)
+    config = files.json("config.json") or {}
+    if "architecture" in config and "model_type" not in config:
+        if files.find("adapter_config.json"):
+            raise InputError("it has a PEFT adapter beside a timm model. In Python, give the PEFT model.")
+        _require_library(checkpoint, "timm")
+        return timm_models.from_files(files, config, checkpoint)
+    if not (config or files.find("adapter_config.json")):
+        raise InputError("it has no config.json.")
+    _require_library(checkpoint, "transformers")
+    from audoformer.encoders import transformers_models  # which takes seconds
+
+    return transformers_models.from_files(files, checkpoint)
+
+
+def _require_library(checkpoint: Checkpoint | None, backbones: str) -> None:
+    marks = {"timm": "pos_embed", "transformers": "embeddings.position_embeddings"}
+    for library, mark in marks.items():
+        if library != backbones and checkpoint and any(key.endswith(mark) for key in checkpoint.weights):
+            raise InputError(f"its weights are from {library}, and --backbone names a {backbones} model.")

@@ -1,0 +1,82 @@
+"""torchvision's classifiers: its own weights, or a state dict for one of its architectures."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from timm.data import ImageNetInfo
+from torch import nn
+from torchvision import models
+
+from audoformer.data.preprocessing import Preprocessing
+from audoformer.encoders.classifier import Classifier
+from audoformer.encoders.state_dicts import HEADLESS, Checkpoint, fill, match
+from audoformer.errors import InputError
+from audoformer.model.architecture import Architecture
+
+PREFIX = "torchvision/"
+# As their published weights were trained. Their auxiliary heads play no part in a prediction.
+_INCEPTIONS = ("googlenet", "inception_v3")
+_AS_PUBLISHED = {"transform_input": True, "aux_logits": False, "init_weights": False}
+
+
+def build(architecture: Architecture, outputs: int) -> nn.Module:
+    """With weights that are to be replaced."""
+    name, arguments = architecture.name, architecture.arguments
+    if name not in models.list_models(models):
+        raise InputError(f"torchvision has no classifier '{name}'.")
+    options = dict(_AS_PUBLISHED) if name in _INCEPTIONS else {}
+    options |= {"image_size": arguments["image_size"]} if "image_size" in arguments else {}
+    with torch.random.fork_rng(devices=[]):
+        module: nn.Module = models.get_model(name, weights=None, num_classes=outputs, **options)
+    if arguments.get("channels") == 1:
+        first = _first_convolution(module)[1]
+        first.in_channels, first.weight = 1, nn.Parameter(first.weight[:, :1].clone())
+    return module
+
+
+def from_registry(name: str, checkpoint: Checkpoint | None) -> Classifier:
+    architecture = Architecture(name.removeprefix(PREFIX), {}, "torchvision")
+    plain: Any = build(architecture, 2)
+    published = models.get_model_weights(architecture.name).DEFAULT
+    checkpoint = checkpoint or Checkpoint(published.get_state_dict(progress=False, weights_only=True))
+    weights, outputs, renamed = match(partial(build, architecture), checkpoint.weights)
+    if not outputs:
+        raise InputError(HEADLESS)
+    how = preprocessing_of(published.transforms())
+    if "encoder.pos_embedding" in weights:
+        how = how.at_size(math.isqrt(weights["encoder.pos_embedding"].shape[1] - 1) * plain.patch_size)
+        architecture.arguments["image_size"] = how.image_size
+    first = weights.get(f"{_first_convolution(plain)[0]}.weight")
+    if first is not None and first.shape[1] == 1:
+        architecture.arguments["channels"] = 1
+    stated = {key: tuple(checkpoint.stated[key]) for key in ("mean", "std") if checkpoint.stated.get(key)}
+    auxiliary = [key for key in weights if key.lower().startswith("aux")]
+    return Classifier(
+        fill(build(architecture, outputs), {key: weights[key] for key in weights if key not in auxiliary}),
+        architecture,
+        replace(how, **stated).with_channels(architecture.arguments.get("channels", 3)),  # type: ignore[arg-type]
+        class_names(outputs),
+        {"renamed": renamed},
+        warnings=["The checkpoint has averaged (EMA) weights too, which are not used."]
+        * bool(checkpoint.averaged),
+    )
+
+
+def preprocessing_of(preset: Any) -> Preprocessing:
+    """From torchvision's `ImageClassification` transform."""
+    (size,), (side,) = preset.crop_size, preset.resize_size
+    how: Mapping[str, Any] = {"keep_aspect": True, "interpolation": preset.interpolation.value}
+    return Preprocessing(size, tuple(preset.mean), tuple(preset.std), max(side, size), **how, round_crop=True)
+
+
+def class_names(outputs: int) -> list[str]:
+    """ImageNet's, with their synonyms, so that one --classes file serves every library."""
+    return list(map(ImageNetInfo().index_to_description, range(outputs))) if outputs == 1000 else []
+
+
+def _first_convolution(module: nn.Module) -> tuple[str, nn.Conv2d]:
+    return next((name, layer) for name, layer in module.named_modules() if isinstance(layer, nn.Conv2d))

@@ -1,0 +1,133 @@
+"""`check`: what the labels in a run's `review.csv` say of it."""
+
+import os
+from dataclasses import dataclass
+
+from audoformer.data.classes import ClassFinder
+from audoformer.data.entries import class_key
+from audoformer.data.list_files import read_rows
+from audoformer.errors import InputError, some_of
+from audoformer.reporting import Reporter
+from audoformer.reports.interval import Tally, gain_interval, labels_needed
+from audoformer.reports.stored_run import StoredRun
+from audoformer.runs import review
+from audoformer.runs.folder import REVIEW
+
+_NO_CLASS = ("none", "noneofthese", "other", "unknown")
+_CANNOT_TELL = ("", "?", "na", "n/a", "nan", "-")
+
+
+@dataclass(frozen=True)
+class Check:
+    """What `review.csv` says. Gains are in points of accuracy over all the images not given to `labels`."""
+
+    verdict: str
+    """"better", "worse", "same" or "undecided"."""
+    gain: float
+    low: float
+    """With `high`, the 95% interval."""
+    high: float
+    labelled: int
+    changed: int
+    """How many images the two models differ on."""
+    labels_needed: int
+    """About how many more would decide it; 0 once it is decided."""
+
+    def __str__(self) -> str:
+        if self.changed == 0:
+            return "No prediction changed, so both models are equally accurate on these images."
+        if self.labelled == 0:
+            return f"No labels yet. Fill in the `label` column of {REVIEW}; the report shows its pictures."
+        basis = f"from {self.labelled:,} labels among the {self.changed:,} changed predictions"
+        if self.verdict == "same":
+            return f"The same accuracy, {basis}."
+        if self.verdict == "undecided":
+            return (
+                f"Undecided: {self.gain:+.1f} points, 95% interval {self.low:+.1f} to "
+                f"{self.high:+.1f}, {basis}. "
+                f"It needs about {self.labels_needed:,} more labels."
+            )
+        least, most = sorted((abs(self.low), abs(self.high)))
+        return (
+            f"The adapted model is {self.verdict} by {abs(self.gain):.1f} points, "
+            f"95% interval {least:.1f} to {most:.1f}, {basis}."
+        )
+
+
+def check_run(run: StoredRun, reporter: Reporter) -> Check:
+    order = run.review_order
+    truth = _true_classes(run, reporter) if order else {}
+    new, old = (
+        sum(int(predicted[at]) == label for at, label in truth.items())
+        for predicted in (run.after, run.before)
+    )
+    tally = Tally(new, old, len(truth), len(order))
+    gain, low, high = (100 * images / max(int((~run.trained_on).sum()), 1) for images in gain_interval(tally))
+    verdict = "better" if low > 0 else "worse" if high < 0 else "same" if low == high else "undecided"
+    needed = labels_needed(tally) if verdict == "undecided" else 0
+    return Check(
+        verdict, gain, low, high, len(truth), len(order), needed if truth else min(needed, review.FIRST_DRAW)
+    )
+
+
+def draw_more(run: StoredRun, count: int) -> int:
+    """Add the next images of the run's draw to `review.csv`, and return how many there were."""
+    file = run.folder / REVIEW
+    listed = {at for _, at, _ in review_rows(run)}
+    paths = [review.listed_path(run.names[at]) for at in run.review_order if at not in listed][:count]
+    if not file.exists():
+        file.write_bytes(review.blank_file(paths))
+    elif paths:
+        review.append_rows(file, paths)
+    return len(paths)
+
+
+def review_rows(run: StoredRun) -> list[tuple[int, int | None, str]]:
+    """Each row's line, its image if that is one of the run's, and its label as it was typed."""
+    file = run.folder / REVIEW
+    if not file.exists() or (review.is_blank(file) and not run.review_order):
+        return []
+
+    def place(path: str) -> str:
+        return os.path.normpath(file.parent / path.replace("\\", "/"))
+
+    # An image that is listed twice is known by its first draw.
+    images = {
+        place(review.listed_path(run.names[at])): at
+        for at in [*range(len(run.names)), *run.review_order[::-1]]
+    }
+    return [(row.line, images.get(place(row.path)), row.label) for row in read_rows(file)]
+
+
+def _true_classes(run: StoredRun, reporter: Reporter) -> dict[int, int]:
+    file, finder = run.folder / REVIEW, ClassFinder(run.classes)
+    if not file.exists():
+        raise InputError(
+            f"{run.folder} has no {REVIEW}. `check {run.folder} --more {review.FIRST_DRAW}` writes one."
+        )
+    rows = review_rows(run)
+    # Images that the user picked are no random sample, and those that the run was told about are not drawn.
+    drawn = set(run.review_order[: max(review.FIRST_DRAW, len(rows))])
+    truth: dict[int, int] = {}
+    unused = 0
+    for line, at, label in rows:
+        matches = finder.matches(label.removesuffix(".0") if label.removesuffix(".0").isdecimal() else label)
+        if not matches and class_key(label) in _CANNOT_TELL:
+            continue
+        if len(matches) != 1 and (matches or class_key(label) not in _NO_CLASS):
+            cause = "fits several classes" if matches else "is not one of the classes"
+            raise InputError(
+                f"{file}, line {line}: {label[:80]!r} {cause} "
+                f"({some_of([run.classes[at] for at in matches] or run.classes)}). "
+                "Write `none` for an image of no class, and leave the cell empty if you cannot tell."
+            )
+        if at is None or at not in drawn:
+            unused += 1
+        elif truth.setdefault(at, matches[0] if matches else -1) != (matches[0] if matches else -1):
+            raise InputError(f"{file}, line {line}: this image has another label on an earlier line.")
+    if unused:
+        reporter.warn(
+            f"{unused:,} labelled rows are left out: this run did not draw those images, or "
+            "was trained on them."
+        )
+    return truth

@@ -1,0 +1,50 @@
+"""`review.csv`: a random draw of the images whose prediction changed, for the user to label."""
+
+import csv
+import io
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from audoformer.data.given_labels import item_file_name
+from audoformer.files import write_together
+
+FIRST_DRAW = 30
+_HEADING = ("path", "label")
+
+
+def listed_path(name: str) -> str:
+    """From an image's name in `predictions.csv`, which for a dataset's item is its position."""
+    return f"review/{item_file_name(int(name))}" if name.isdecimal() else name
+
+
+def blank_file(paths: Sequence[str]) -> bytes:
+    text = _rows([_HEADING, *((path, "") for path in paths)], ",")
+    # Without the mark, Excel would garble every other letter when it opens the file.
+    return text.encode("utf-8" if text.isascii() else "utf-8-sig", errors="surrogateescape")
+
+
+def is_blank(file: Path) -> bool:
+    """Whether it is as it was written, so that replacing it loses nothing of the user's."""
+    content = file.read_bytes()
+    rows = csv.reader(io.StringIO(content.decode("utf-8-sig", errors="surrogateescape"), newline=""))
+    try:
+        return content == blank_file([row[0] for row in rows if row][1:])
+    except csv.Error:
+        return False
+
+
+def append_rows(file: Path, paths: Sequence[str]) -> None:
+    """In the encoding, the separator and the columns that the user's spreadsheet has saved it with."""
+    content = file.read_bytes()
+    text = content.decode(encoding := json.detect_encoding(content))
+    heading = next((line for line in text.splitlines() if _HEADING[0] in line.lower()), ",")
+    separator = max(",;\t", key=heading.count)
+    before = heading[: max(heading.lower().find(_HEADING[0]), 0)].count(separator)
+    rows = _rows([(*[""] * before, path, "") for path in paths], separator)
+    write_together(file.parent, {file.name: (text.rstrip("\r\n") + "\r\n" + rows).encode(encoding)})
+
+
+def _rows(rows: Sequence[Sequence[str]], separator: str) -> str:
+    csv.writer(text := io.StringIO(newline=""), delimiter=separator).writerows(rows)
+    return text.getvalue()

@@ -1,0 +1,46 @@
+"""Refuse what this machine cannot run, and name the flag that avoids a failure."""
+
+import importlib.util
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from audoformer.data.loaders import require_loader
+from audoformer.errors import InputError, TrainingError, first_line
+from audoformer.runtime import hardware
+from audoformer.settings import Settings
+from audoformer_kernels import knn
+
+
+def check_machine(settings: Settings) -> torch.device:
+    """The device, once everything that was asked for by name is known to run on it."""
+    device = hardware.choose_device(settings.device)
+    hardware.choose_precision(settings.precision, device)
+    require_loader(settings.loader)
+    if settings.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise InputError("--tensorboard needs TensorBoard: pip install tensorboard")
+    if settings.knn != "auto":
+        try:
+            knn.resolve_backend(device, settings.knn)
+        except (ImportError, ValueError) as error:
+            raise InputError(f"--knn {settings.knn}: {error}") from error
+    return device
+
+
+@contextmanager
+def explaining_failures() -> Iterator[None]:
+    """Turn the failures that a flag can avoid into a message that names it."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if exhausted or re.search("out of memory|can't allocate memory", str(error)):
+            raise TrainingError(
+                "Out of memory. A smaller --batch-size lowers the need. In training, so do "
+                "--grad-checkpoint, --train-blocks 2, a smaller --image-size and --cache-gib 0."
+            ) from error
+        if isinstance(error, torch._dynamo.exc.TorchDynamoException):
+            raise TrainingError(f"torch.compile failed ({first_line(error)}). Use --no-compile.") from error
+        raise

@@ -1,0 +1,68 @@
+"""Put a model and its images on the device."""
+
+import torch
+
+from audoformer.data.image_set import ImageSet
+from audoformer.data.loaders import Loader, open_loader
+from audoformer.methods.shared.base import Method
+from audoformer.model.network import AudoFormer
+from audoformer.model.vit_backbone import ViTBackbone
+from audoformer.reporting import Reporter
+from audoformer.runtime import hardware
+from audoformer.runtime.distributed import World
+from audoformer.settings import Settings
+from audoformer.training.feeds import PixelFeed, StateFeed
+from audoformer_kernels import augment, ema_norm
+
+
+def open_feed(method: Method, images: ImageSet, world: World, reporter: Reporter) -> PixelFeed:
+    """Move the model to its device, and decode and cache what the budget allows."""
+    model, settings, device = method.model, method.settings, world.device
+    place(model, settings, device, reporter)
+    backbone = model.backbone
+    backbone.train_last(settings.train_blocks)
+    if isinstance(backbone, ViTBackbone):
+        backbone.keeps_attention = method.adm_use != "never"
+    # A single pass has no use for views, unless they are kept for later runs.
+    passes = method.epochs or int(settings.cache_dir is not None or method.adm_use != "never")
+    views = 0 if method.needs_pixels else min(settings.cached_views, passes)
+    views = views if views and backbone.state_shape is not None else 0
+    if settings.cache_dir is not None and not views and settings.guide is None:
+        reporter.warn(
+            "--cache-dir stays empty: views are cached only with --train-blocks, and not by shot++."
+        )
+    budget = hardware.cache_budget(settings, device)
+    # A cached view saves far more time per byte than a decoded image, so views get most of the budget.
+    loader = loader_for(model, images, settings, device, budget // 4 if views else budget, reporter)
+    if not views:
+        return PixelFeed(loader, settings)
+    precision = hardware.choose_precision(settings.precision, device)
+    feed = StateFeed(loader, settings, views, backbone, world, precision)
+    feed.fill(budget - loader.held_bytes, images.digests, reporter)
+    return feed
+
+
+def place(model: AudoFormer, settings: Settings, device: torch.device, reporter: Reporter) -> None:
+    model.to(device)
+    model.backbone.reference = settings.reference
+    model.backbone.grad_checkpoint = settings.grad_checkpoint
+    if not settings.reference:
+        with reporter.relaying_warnings():
+            ema_norm.resolve_backend(device)
+            augment.resolve_backend(device)
+
+
+def loader_for(
+    model: AudoFormer,
+    images: ImageSet,
+    settings: Settings,
+    device: torch.device,
+    budget: int,
+    reporter: Reporter,
+) -> Loader:
+    how = model.preprocessing
+    loader = open_loader(
+        settings.loader, images.sources, how, device, budget, reporter, images.decoded.get(how)
+    )
+    loader.crop_backend = "reference" if settings.reference else "auto"
+    return loader

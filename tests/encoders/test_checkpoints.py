@@ -1,0 +1,120 @@
+"""Checkpoints and model folders as trainers and the libraries save them."""
+
+import argparse
+import json
+
+import numpy as np
+import pytest
+import timm
+import torch
+import transformers
+
+import audoformer
+from audoformer import InputError
+from tests.encoders.support import assert_close, by_timm, by_transformers, by_us, on_our_pixels, shaken
+from tests.encoders.test_any_classifier import save_transformers
+
+NAMED = {"backbone": "test_resnet", "image_size": 32}
+
+
+def resnet(seed=0, **arguments):
+    torch.manual_seed(seed)
+    return shaken(timm.create_model("test_resnet", **{"num_classes": 3} | arguments), 0.02)
+
+
+def saved(folder, content):
+    torch.save(content, folder / "best.ckpt")
+    return folder / "best.ckpt"
+
+
+def test_lightnings_loss_weights_and_numpys_scalars_are_passed_over(tmp_path, images):
+    module = resnet()
+    state = module.state_dict(prefix="model._orig_mod.") | {"criterion.weight": torch.ones(3)}
+    file = saved(tmp_path, {"state_dict": state, "best_acc": np.float64(0.9), "history": np.arange(3.0)})
+    assert_close(by_us(file, images, **NAMED), by_timm(module, images))
+
+
+def test_a_head_outside_the_backbone_is_never_dropped(tmp_path):
+    state = resnet().state_dict(prefix="backbone.") | torch.nn.Linear(3, 2).state_dict(prefix="classifier.")
+    with pytest.raises(InputError, match=r"other layers \(classifier.weight\)"):
+        audoformer.load(saved(tmp_path, state), **NAMED)
+
+
+@pytest.mark.parametrize("section", ["args", "pretrained_cfg"])
+def test_a_checkpoints_own_mean_and_std_are_used_unless_others_are_given(tmp_path, section):
+    stated = {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6], "crop_pct": None}
+    content = {
+        "state_dict": resnet().state_dict(),
+        section: argparse.Namespace(**stated) if section == "args" else stated,
+    }
+    for given, mean in (({}, (0.1, 0.2, 0.3)), ({"mean": 0.7}, (0.7,) * 3)):
+        how = audoformer.load(saved(tmp_path, content), **NAMED, **given).preprocessing
+        assert (how.mean, how.std) == (mean, (0.4, 0.5, 0.6))
+
+
+def test_averaged_weights_are_read_as_timm_reads_them(tmp_path, images):
+    file = saved(tmp_path, {"state_dict": resnet(0).state_dict(), "state_dict_ema": resnet(1).state_dict()})
+    theirs = timm.create_model("test_resnet", num_classes=3, checkpoint_path=file)
+    with pytest.warns(UserWarning, match="EMA"):
+        assert_close(by_us(file, images, **NAMED), by_timm(theirs, images))
+
+
+def test_one_channel_and_one_logit(tmp_path, images):
+    module = resnet(in_chans=1, num_classes=1)
+    file = saved(tmp_path, module.state_dict())
+    expected = on_our_pixels(module, file, images, **NAMED)[:, 0].sigmoid()
+    assert_close(by_us(file, images, **NAMED).softmax(dim=1)[:, 1], expected)
+    audoformer.export(file, tmp_path / "back", **NAMED)
+    back = timm.create_model(f"local-dir:{tmp_path / 'back'}", pretrained=True)
+    assert_close(on_our_pixels(back, tmp_path / "back", images)[:, 0].sigmoid(), expected)
+
+
+def test_a_sharded_bin(tmp_path, images):
+    folder = save_transformers(tmp_path, "resnet")
+    expected = by_transformers(folder, images)[0]
+    state = list(transformers.AutoModelForImageClassification.from_pretrained(folder).state_dict().items())
+    (folder / "model.safetensors").unlink()
+    shards = {f"pytorch_model-0000{number + 1}-of-00002.bin": dict(state[number::2]) for number in range(2)}
+    for name, shard in shards.items():
+        torch.save(shard, folder / name)
+    index = {"metadata": {}, "weight_map": {key: name for name, shard in shards.items() for key in shard}}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    assert_close(by_us(folder, images), expected)
+
+
+def test_a_multi_label_model_is_refused_by_name(tmp_path):
+    folder = save_transformers(tmp_path, "resnet")
+    config = json.loads((folder / "config.json").read_text()) | {"problem_type": "multi_label_classification"}
+    (folder / "config.json").write_text(json.dumps(config))
+    for model in (folder, transformers.AutoModelForImageClassification.from_pretrained(folder)):
+        with pytest.raises(InputError, match="multi_label_classification"):
+            audoformer.load(model)
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [
+        {"image_processor_type": "CLIPImageProcessor", "size": 40, "crop_size": 32},
+        {"image_processor_type": "BitImageProcessor", "size": 37, "crop_size": 32, "resample": 2},
+        {"feature_extractor_type": "ViTFeatureExtractor", "size": 32, "do_normalize": False},
+        {"image_processor_type": "EfficientNetImageProcessor", "size": 32, "rescale_offset": True},
+    ],
+    ids=str,
+)
+def test_a_processor_file_gives_the_pixels_of_transformers(tmp_path, images, processor):
+    folder = save_transformers(tmp_path, "resnet")
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    theirs = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")(
+        images, return_tensors="pt"
+    )
+    model = audoformer.load(folder)
+    assert_close(torch.stack(list(map(model.preprocess, images))), theirs["pixel_values"])
+    assert model.preprocessing.library is None  # so it has the loaders' fast paths
+
+
+def test_timms_border_mode_is_left_to_timm(tmp_path, images):
+    module = resnet()
+    module.pretrained_cfg = module.pretrained_cfg | {"crop_mode": "border", "input_size": (3, 32, 32)}
+    assert_close(by_us(module, images), by_timm(module, images))
+    audoformer.export(module, tmp_path)
+    assert_close(by_us(tmp_path, images), by_timm(module, images))

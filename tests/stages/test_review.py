@@ -1,0 +1,169 @@
+"""`review.csv`, and what `check` makes of it."""
+
+import csv
+import itertools
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import timm
+from scipy.stats import multivariate_hypergeom
+
+import audoformer
+from audoformer import InputError
+from audoformer.reports.interval import Tally, gain_interval, labels_needed
+from tests.support import QUICK, TINY, predictions, write_images
+
+ONE_PASS = QUICK | {"epochs": 0}
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("fotos é"), (60, 60, 60), seed=1, haze=0.6)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, source_model, photos):
+    out = tmp_path_factory.mktemp("run")
+    return out, audoformer.adapt(source_model, photos, out, **ONE_PASS)
+
+
+@pytest.fixture
+def run(tmp_path, finished):
+    return shutil.copytree(finished[0], tmp_path / "run")
+
+
+def listed(run):
+    with (run / "review.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def fill(run, label=lambda path: Path(path).parent.name, encoding="utf-8", separator=",", paths=None):
+    rows = [
+        ("path", "label"),
+        *((path, label(path)) for path in paths or [row["path"] for row in listed(run)]),
+    ]
+    with (run / "review.csv").open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, delimiter=separator).writerows(rows)
+
+
+def test_thirty_changed_images_are_drawn_and_the_report_does_not_give_the_answer_away(
+    run, source_model, photos
+):
+    old = {row.path: row.label for row in audoformer.predict(source_model, photos, **QUICK)}
+    new = {row["path"]: row["label"] for row in predictions(run / "predictions.csv")}
+    rows, page = listed(run), audoformer.report(run, quiet=True).read_text()
+    assert len({row["path"] for row in rows}) == 30
+    for line, row in enumerate(rows, 2):
+        assert row["label"] == "" and old[row["path"]] != new[row["path"]]
+        assert (
+            "<b>Row {}</b><br>{}<br>or {}<".format(line, *sorted((old[row["path"]], new[row["path"]])))
+            in page
+        )
+        assert page.count(f'<figure title="{Path(row["path"]).name}"') == 1
+    assert "No labels yet" in str(audoformer.check(run))
+
+
+@pytest.mark.parametrize(("encoding", "separator"), [("utf-8", ","), ("utf-8-sig", ";"), ("utf-16", "\t")])
+def test_the_interval_holds_the_true_gain_and_closes_on_it(run, finished, encoding, separator):
+    summary = finished[1]
+    gain, paths = summary.accuracy_after - summary.accuracy_before, [row["path"] for row in listed(run)]
+    fill(
+        run,
+        lambda path: f" {Path(path).parent.name.replace('_', ' ').title()}",
+        encoding,
+        separator,
+        paths[::-1],
+    )
+    result = audoformer.check(run)
+    assert (result.verdict, result.labelled, result.changed) == ("better", 30, summary.changed_predictions)
+    assert result.low <= gain <= result.high
+    assert re.search(r"better by [\d.]+ points, 95% interval [\d.]+ to [\d.]+", str(result))
+    assert audoformer.check(run, more=1000, quiet=True) == result
+    lines = (run / "review.csv").read_text(encoding).splitlines()[1:]
+    fill(run, paths=[line.split(separator)[0] for line in lines])
+    result = audoformer.check(run)
+    assert (result.low, result.gain, result.high) == pytest.approx((gain,) * 3)
+
+
+def test_the_command_says_how_many_more_labels_it_needs(command, run):
+    first = {row["path"] for row in listed(run)[:2]}
+    fill(run, lambda path: Path(path).parent.name if path in first else "?")
+    status, out, _ = command(f"check {run}")
+    assert status == 0 and re.search(r"Undecided.*from 2 labels.*needs about \d+ more", out)
+    assert json.loads(command(f"check {run} --json")[1])["verdict"] == "undecided"
+
+
+def test_a_damaged_models_report_says_so_first(run, source_model, photos):
+    old = {row.path: row.label for row in audoformer.predict(source_model, photos, **QUICK)}
+    fill(run, old.get)
+    assert audoformer.check(run).verdict == "worse"
+    assert (
+        re.findall("<h2>(.*?)</h2>", audoformer.report(run, quiet=True).read_text())[0]
+        == "By your labels: worse"
+    )
+
+
+def test_a_misspelt_class_is_refused_with_its_line(run):
+    fill(run, lambda _: "mugg")
+    with pytest.raises(InputError, match="line 2: 'mugg' is not one of the classes"):
+        audoformer.check(run)
+    fill(run, lambda _: "None")
+    assert (audoformer.check(run).gain, audoformer.check(run).labelled) == (0, 30)
+
+
+def test_the_filled_file_trains_the_next_run_which_it_cannot_then_score(run, tmp_path, source_model, photos):
+    fill(run)
+    filled = (run / "review.csv").read_bytes()
+    summary = audoformer.adapt(
+        source_model, photos, run, labels=run / "review.csv", overwrite=True, **ONE_PASS
+    )
+    assert summary.scored_images == 150 and (run / "review-filled-1.csv").read_bytes() == filled
+    later = tmp_path / "later"
+    assert audoformer.adapt(run, photos, later, **ONE_PASS).scored_images == 150
+    for folder in (run, later):
+        (folder / "review.csv").write_bytes(filled)
+        assert audoformer.check(folder, quiet=True).labelled == 0
+
+
+def test_a_datasets_items_can_be_reviewed_too(tmp_path, source_model, photos):
+    from torchvision.datasets import ImageFolder
+
+    dataset = ImageFolder(photos)
+    audoformer.adapt(source_model, dataset, tmp_path / "a", **ONE_PASS)
+    fill(tmp_path / "a", lambda path: dataset.classes[dataset.targets[int(re.search(r"\d+", path)[0])]])
+    assert audoformer.check(tmp_path / "a").verdict == "better"
+    summary = audoformer.adapt(
+        source_model, dataset, tmp_path / "b", labels=tmp_path / "a/review.csv", **ONE_PASS
+    )
+    assert (summary.images, summary.scored_images) == (180, 150)
+
+
+@pytest.mark.parametrize("changed", [31, 40, 100, 1000])
+@pytest.mark.parametrize("labelled", [10, 30])
+def test_the_interval_covers_95_percent_whatever_the_truth(changed, labelled):
+    draws = [
+        (new, old, labelled - new - old) for new in range(labelled + 1) for old in range(labelled + 1 - new)
+    ]
+    intervals = [gain_interval(Tally(new, old, labelled, changed)) for new, old, _ in draws]
+    for new, old in itertools.product([0, 1, 3, *range(changed // 10, changed + 1, changed // 10)], repeat=2):
+        if new + old <= changed:
+            probs = multivariate_hypergeom.pmf(draws, [new, old, changed - new - old], labelled)
+            assert probs @ [low <= new - old <= high for _, low, high in intervals] >= 0.95, (new, old)
+
+
+def test_the_labels_that_are_asked_for_would_decide_it():
+    more = labels_needed(Tally(14, 8, 30, 500))
+    decided = [gain_interval(Tally(14 * n / 30, 8 * n / 30, n, 500))[1] > 0 for n in (29 + more, 30 + more)]
+    assert decided == [False, True] and labels_needed(Tally(9, 9, 30, 50)) == 20
+
+
+def test_a_large_head_gets_a_draft_of_its_classes_that_works(tmp_path, target_images):
+    module = timm.create_model("vit_tiny_patch16_224", **TINY)
+    summary = audoformer.adapt(module, target_images, tmp_path / "a", **ONE_PASS)
+    assert any("--classes" in warning and "classes-draft.txt" in warning for warning in summary.warnings)
+    narrowed = audoformer.load(module, classes=tmp_path / "a/classes-draft.txt")
+    commonest = [row.label for row in audoformer.predict(module, target_images, **QUICK)]
+    assert 2 <= len(narrowed.classes) < 37 and narrowed.classes[0] == max(commonest, key=commonest.count)
