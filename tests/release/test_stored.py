@@ -91,10 +91,14 @@ def test_a_checkpoint_resumes(name, tmp_path):
         assert summary.accuracy_after > 200 / 3  # so no class was lost
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.exact])
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.exact or name == "default"])
 def test_a_fresh_run_gives_what_it_gave(name, tmp_path):
     CASES[name].run(tmp_path)
-    assert_trained_as_released(tmp_path, name)
+    theirs = Path("runs", name)
+    assert {file.name for file in theirs.glob("[!.]*")} <= {file.name for file in tmp_path.iterdir()}
+    assert_keys_kept(summary_of(tmp_path), summary_of(theirs))
+    if CASES[name].exact:
+        assert_trained_as_released(tmp_path, name)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -106,11 +110,3 @@ def test_resuming_a_finished_run_changes_nothing(name, tmp_path):
         summary_of(run)[key] for key in ("seconds", "accuracy_after")
     )
     assert {file: file.read_bytes() for file in run.iterdir()} == files
-
-
-@pytest.mark.parametrize("name", ["source", "default", "paper", "transformers-vit"])
-def test_a_new_run_has_the_files_and_the_keys_that_it_had(name, tmp_path):
-    CASES[name].run(tmp_path)
-    theirs = Path("runs", name)
-    assert {file.name for file in theirs.glob("[!.]*")} <= {file.name for file in tmp_path.iterdir()}
-    assert_keys_kept(summary_of(tmp_path), summary_of(theirs))
