@@ -1,113 +1,163 @@
-"""The do-no-harm benchmark: skewed, partial, tiny and unshifted targets, for the default and its rivals.
+"""The do-no-harm benchmark: whole, skewed, partial, tiny and spoilt targets, on stored embeddings.
 
-    python -m benchmarks.targets OFFICE31 OUT SEED
+    python -m benchmarks.targets STORED ENCODED tuning|held-out
 
-SEED draws the targets. Finished runs in OUT are reused. The figures go to results/targets-SEED.csv.
+STORED and ENCODED are the folders of `benchmarks.tasks`; ENCODED also holds what `benchmarks.altered` and
+`benchmarks.fashion` write. `Adapter` is fitted to each target, and scored on every class of its domain.
+The rows go to results/targets-SET.csv, and the totals are printed.
 """
 
 import csv
 import sys
-from collections.abc import Iterator
-from functools import partial
+import zlib
+from itertools import groupby
 from pathlib import Path
+from statistics import fmean
 
-import numpy as np
-from PIL import Image, ImageFilter
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
 
-from audoformer.data.digits import write_digits
-from audoformer.experiments.workspace import Workspace, read_scores
-from audoformer.settings import DEMO
+from audoformer import Adapter
+from audoformer.core.head import fit_head
+from benchmarks import tasks
 
 RESULTS = Path(__file__).parent / "results"
-OFFICE = {"image_size": 128, "train_blocks": 2}
-DIGITS = {name: value for name, value in DEMO.items() if name != "epochs"}
-METHODS = {
-    "audoformer": {"method": "audoformer"},
-    "shot": {"method": "shot"},
-    # Wrong for most of these targets, so it supplies the harm that the warning is judged on.
-    "equal-shares": {"method": "audoformer", "class_shares": "equal"},
-}
-
-Images = list[tuple[Path, str]]
+OFFICE = [("webcam", "dslr"), ("webcam", "amazon"), ("amazon", "webcam")]
+PACS = [(one, other) for one in tasks.DOMAINS["pacs"] for other in tasks.DOMAINS["pacs"] if one != other]
+LOOKS = ("inverted", "tilted", "spoilt")
+GOOD = "no sign of harm"
 
 
-def draw(root: Path, counts: list[int], number: int, seed: int) -> Images:
-    """`counts[i]` images of the i-th class, in a shuffled order of the classes."""
-    random = np.random.default_rng([seed, number])
-    folders = sorted({file.parent for file in root.rglob("*.*")})
-    images = []
-    for at, count in zip(random.permutation(len(folders)), counts, strict=False):
-        files = sorted(folders[at].iterdir())
-        images += [(files[index], folders[at].name) for index in random.permutation(len(files))[:count]]
-    return images
+def tuning(stored, folder):
+    """The core's constants were chosen with these in view."""
+    pairs = [(encoder, *pair) for encoder in ("dinov2", "resnet18") for pair in OFFICE + PACS]
+    for task in [*tasks.stored(stored), *(tasks.transfer(folder, *pair) for pair in pairs)]:
+        yield from cuts(task)
+    for file in sorted(Path(folder, "altered").glob("*.safetensors")):
+        domain, kind = file.stem.split("-")
+        for source in next(domains for domains in tasks.DOMAINS.values() if domain in domains):
+            if source != domain:
+                whole, altered = tasks.transfer(folder, "dinov2", source, domain), load_file(file)
+                embeddings = altered["embeddings"].float()
+                seen = whole.rows(altered["rows"])._replace(
+                    embeddings=embeddings, logits=source_logits(folder, source, embeddings)
+                )
+                yield kind, seen, whole if kind == "film" else seen
 
 
-def sketched(images: Images, folder: Path) -> Images:
-    """Dark edges on white, as a stand-in for drawings."""
-    folder.mkdir(parents=True, exist_ok=True)
-    sketches = []
-    for number, (file, name) in enumerate(images):
-        grey = Image.open(file).convert("L").resize((146, 146)).filter(ImageFilter.GaussianBlur(1.5))
-        edges = np.hypot(*np.gradient(np.asarray(grey, dtype=float)))
-        ink = (edges / np.quantile(edges, 0.97)).clip(0, 1)
-        Image.fromarray((255 - 255 * ink).astype(np.uint8)).save(folder / f"{number}.png")
-        sketches.append((folder / f"{number}.png", name))
-    return sketches
+def held_out(stored, folder):
+    """Another data set, and models of other kinds. They chose nothing."""
+    for source, target in [pair for look in LOOKS for pair in (("plain", look), (look, "plain"))]:
+        embeddings, labels = read(folder, "dinov2", target, "embeddings", "labels")
+        logits = source_logits(folder, source, embeddings)
+        yield from cuts(tasks.Task(f"dinov2:{source}-{target}", "fashion", embeddings, logits, labels))
+    for encoder, *pair in [
+        ("vit", "dslr", "webcam"),
+        ("siglip", "dslr", "webcam"),
+        ("siglip", "sketch", "art_painting"),
+        ("siglip", "art_painting", "sketch"),
+    ]:
+        yield from cuts(tasks.transfer(folder, encoder, *pair))
+    for task in tasks.stored(stored):
+        zero_shot = task.guide_embeddings, task.guide_logits, task.labels
+        yield from cuts(tasks.Task(f"siglip:names-{task.name.split('-')[-1]}", task.dataset, *zero_shot))
 
 
-def strangers(handwritten: Path, count: int, seed: int) -> Images:
-    """Images of no Office-31 class, which are left out of the accuracy."""
-    return [(file, "unknown") for file, _ in draw(handwritten, [count] * 10, 0, seed)[::10]]
+def read(folder, encoder, domain, *keys):
+    content = load_file(Path(folder, f"{encoder}-{domain}.safetensors"))
+    return [content[key].float() if content[key].is_floating_point() else content[key] for key in keys]
 
 
-def targets(office: Path, handwritten: Path, out: Path, seed: int) -> Iterator[tuple[str, str, Images]]:
-    """A name, the source, and the images."""
-    amazon, dslr, webcam = (office / name for name in ("amazon", "dslr", "webcam"))
-    drawn, unknown = partial(draw, seed=seed), strangers(handwritten, 34, seed)
-    tail = [round(count) for count in np.geomspace(40, 1.5, 31)]
-    yield "amazon, five classes of 100 and 26 of four", "webcam", drawn(amazon, [100] * 5 + [4] * 26, 1)
-    yield "amazon, a long tail from 40 to 2", "webcam", drawn(amazon, tail, 2)
-    yield "amazon, 15 of the 31 classes", "webcam", drawn(amazon, [20] * 15, 3)
-    yield "amazon, three classes", "webcam", drawn(amazon, [50] * 3, 4)
-    yield "amazon, two classes at 90:10", "webcam", drawn(amazon, [90, 10], 5)
-    yield "amazon, two images a class", "webcam", drawn(amazon, [2] * 31, 6)
-    yield "amazon, ten images a class", "webcam", drawn(amazon, [10] * 31, 7)
-    yield "the same, and a tenth unknown", "webcam", drawn(amazon, [10] * 31, 7) + unknown
-    yield "dslr, 15 of the 31 classes", "webcam", drawn(dslr, [12] * 15, 8)
-    yield "dslr, a long tail", "webcam", drawn(dslr, [count // 2 for count in tail], 9)
-    yield "webcam, no shift", "webcam", drawn(webcam, [6] * 31, 10)
-    yield "sketches of amazon, ten a class", "webcam", sketched(drawn(amazon, [10] * 31, 11), out / "even")
-    yield "sketches of amazon, 15 classes", "webcam", sketched(drawn(amazon, [14] * 15, 12), out / "half")
-    yield "handwritten digits, five classes", "printed", drawn(handwritten, [60] * 5, 13)
-    yield (
-        "handwritten digits, a long tail",
-        "printed",
-        drawn(handwritten, [round(n) for n in np.geomspace(100, 4, 10)], 14),
+def source_logits(folder, source, embeddings):
+    known, labels = read(folder, "dinov2", source, "embeddings", "labels")
+    targets = F.one_hot(labels) * (1 - tasks.SMOOTHING) + tasks.SMOOTHING / (labels.max() + 1)
+    return fit_head(known, torch.zeros_like(targets), targets).apply(embeddings, 0.0)
+
+
+def cuts(task):
+    """Each kind of target: its name, the images to adapt on, and those to score."""
+    random = torch.Generator().manual_seed(zlib.crc32(task.name.encode()))
+    count, classes = task.logits.shape
+    sample, most = task.rows(torch.randperm(count, generator=random)[:800]), 1000 // classes
+    yield "whole", sample, task
+    for kind, counts in {
+        "long tail": [round(most * 20 ** (-rank / (classes - 1))) for rank in range(classes)],
+        "half the classes": [most] * (classes // 2),
+        "two classes": [60, 60],
+        "one class": [60],
+        "three a class": [3] * classes,
+    }.items():
+        yield kind, drawn(task, counts, random), task
+    yield "five images", sample.rows(slice(5)), task
+    order = torch.randperm(classes, generator=random)
+    wide, narrow = (
+        task.only_classes(order[:kept].sort().values) for kept in (round(0.75 * classes), (classes + 1) // 2)
     )
-    yield "webcam, no shift, a long tail", "webcam", drawn(webcam, [count // 2 for count in tail], 15)
+    shuffled = torch.randperm(count, generator=random)[:600]
+    yield "some strangers", wide.rows(shuffled), wide
+    yield "only strangers", narrow.rows(shuffled[narrow.labels[shuffled] < 0]), narrow
 
 
-def main(office: Path, out: Path, seed: int) -> None:
-    workspace, rows = Workspace(out, quiet=True), []
-    printed, handwritten = write_digits(out / "digits")
-    sources = {"webcam": (office / "webcam", OFFICE), "printed": (printed, DIGITS)}
-    (lists := out / f"seed-{seed}").mkdir(exist_ok=True)
-    for number, (name, source, images) in enumerate(targets(office, handwritten, lists, seed)):
-        (file := lists / f"target-{number}.txt").write_text(
-            "".join(f"{path} {label}\n" for path, label in images)
-        )
-        model = workspace.source(source, *sources[source])
-        for method, chosen in METHODS.items():
-            summary = read_scores(workspace.adapted(f"{number}-{method}", model, file, chosen))
-            figures = {moment: round(summary[f"accuracy_{moment}"], 2) for moment in ("before", "after")}
-            health = {key: summary["health"][key] for key in ("assumed_shares", "verdict")}
-            rows.append({"target": name, "images": len(images), "method": method} | figures | health)
-            print(*rows[-1].values(), sep=" | ", flush=True)
-    with (RESULTS / f"targets-{seed}.csv").open("w", newline="") as results:
-        writer = csv.DictWriter(results, rows[0], lineterminator="\n")
+def drawn(task, counts, random):
+    """At most `counts[i]` images of the i-th class, in a shuffled order of the classes."""
+    order, chosen = torch.randperm(task.logits.shape[1], generator=random), []
+    for label, count in zip(order, counts, strict=False):
+        rows = (task.labels == label).nonzero()[:, 0]
+        chosen.append(rows[torch.randperm(len(rows), generator=random)[:count]])
+    return task.rows(torch.cat(chosen))
+
+
+def scores(probs, labels):
+    """Accuracy, expected calibration error in 15 bins, and the AUROC of confidence for being right."""
+    confidence, predicted = probs[labels >= 0].max(dim=1)
+    right = predicted == labels[labels >= 0]
+    gaps = torch.zeros(16).index_add(0, (15 * confidence).long(), confidence - right.float())
+    ranks = (confidence[right, None] - confidence[~right]).sign()
+    figures = 100 * right.float().mean(), gaps.abs().sum() / len(right), (ranks.mean() + 1) / 2
+    return [round(float(figure), 3) for figure in figures]
+
+
+def measure(kind, seen, whole):
+    adapter = Adapter().fit(seen.embeddings, seen.logits)
+    before = scores(whole.logits.softmax(dim=1), whole.labels)
+    after = scores(adapter.predict_proba(whole.embeddings, whole.logits), whole.labels)
+    row = {"task": seen.name, "kind": kind, "images": len(seen.labels)}
+    for name, *figures in zip(("accuracy", "ece", "auroc"), before, after, strict=True):
+        row |= {f"{name}_before": figures[0], f"{name}_after": figures[1]}
+    health = adapter.health_
+    checks = {name: round(figure, 2) for name, figure in health["checks"].items()}
+    return row | {"shares": health["assumed_shares"], **checks, "verdict": health["verdict"]}
+
+
+def gain(row):
+    return row["accuracy_after"] - row["accuracy_before"]
+
+
+def print_totals(rows):
+    for kind, group in groupby(sorted(rows, key=lambda row: row["kind"]), lambda row: row["kind"]):
+        gains = [gain(row) for row in group]
+        print(f"{kind:17} {len(gains):3} targets, mean gain {fmean(gains):5.1f}, worst {min(gains):5.1f}")
+    for name, chosen in {
+        "lost over 2": [row for row in rows if gain(row) < -2],
+        "gained over 5": [row for row in rows if gain(row) > 5],
+        "all": rows,
+    }.items():
+        verdicts = [row["verdict"] for row in chosen]
+        print(name, len(chosen), {verdict: verdicts.count(verdict) for verdict in sorted(set(verdicts))})
+    for name, chosen in {"whole": [row for row in rows if row["kind"] == "whole"], "all": rows}.items():
+        keys = ("ece_before", "ece_after", "auroc_before", "auroc_after")
+        print(name, *(f"{key} {torch.tensor([row[key] for row in chosen]).nanmean():.3f}" for key in keys))
+
+
+def main(stored, folder, purpose):
+    rows = [measure(*target) for target in {"tuning": tuning, "held-out": held_out}[purpose](stored, folder)]
+    with (RESULTS / f"targets-{purpose}.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0], lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
+    print_totals(rows)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).absolute(), Path(sys.argv[2]).absolute(), int(sys.argv[3]))
+    main(*sys.argv[1:])

@@ -13,9 +13,14 @@ _SOFT_LEAD = 0.5  # and by which any label beats the next class in the graph's p
 _SMOOTHING = 0.1
 
 
+def covered_share(counts: Tensor) -> float:
+    """Of the classes, by these counts of their images: the share that has enough."""
+    return float(_sufficiency(counts).mean())
+
+
 def coverage(counts: Tensor) -> float:
     """From 0 to 1: how far images with these class counts speak for all the classes."""
-    return float(_sufficiency(counts).mean()) ** _COVERAGE_POWER
+    return covered_share(counts) ** _COVERAGE_POWER
 
 
 def density(counts: Tensor) -> float:

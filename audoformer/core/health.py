@@ -1,36 +1,31 @@
 """How an adaptation went, as far as can be told without labels."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from audoformer.core import anchoring, checks
 from audoformer.core.centroids import assign_to_centroids
+from audoformer.core.clustering import adjusted_mutual_information, k_means
+from audoformer.core.copies import graph_of_originals
 from audoformer.core.evidence import Evidence
-from audoformer.core.graph import Graph
+from audoformer.core.labelling import NEIGHBOURS
 from audoformer.core.outputs import Outputs
-from audoformer.core.propagation import effective_classes, fits_uniform_prior
+from audoformer.core.propagation import effective_classes, fits_uniform_prior, misplaced_share
+from audoformer.core.verdict import Signs, judge
 
 # The images are in the order of their digests, so the first few thousand are a fair sample.
 SAMPLE = 3000
-_NEIGHBOURS = 5
-_COLLAPSE = 0.5
-_SPREADING = 1.2
-_SPREADING_A_SKEW = 1.1
-_SUPPORT = 0.55
-_LEAST_SUPPORT = 0.3
-_CLEAN_CLUSTERS = 0.8
-_COHERENCE_MARGIN = 0.02
-_ADVICE = "Keep the original model, which is unchanged, unless a few labelled images favour this one."
+_SAMPLED_PER_CLASS = 16  # with many classes the verdict needs more, or a half has too few of each
 
 
 def measure(before: Outputs, now: Outputs) -> dict[str, Any]:
     """The figures that are logged at each refresh."""
     predicted, classes = now.logits.argmax(dim=1), now.logits.shape[1]
-    sample = now.map(lambda part: part[:SAMPLE].cpu())
+    sample = now.map(lambda part: part[:SAMPLE])
     return {
         "changed_share": _share(predicted != before.logits.argmax(dim=1)),
         "effective_classes": effective_classes(predicted),
@@ -55,68 +50,74 @@ def examine(
 ) -> tuple[dict[str, Any], str | None]:
     """The summary's `health`, and a warning if there is cause for one.
 
-    `tested` says that the method has checked its assumption, on every image and not on a sample.
+    `tested` says that the method has checked its assumption, on every image and not on a sample. The guide
+    and the labels in `evidence` are further witnesses, and rows whose `weights` are 0 are left out.
     """
-    old, new = (outputs.logits[:SAMPLE].cpu() for outputs in (before, after))
+    classes, given = before.logits.shape[1], None if evidence is None else evidence.labels
+    rows = _sample(before.logits, weights, given, seed)
     # The unadapted model's graph, which adaptation cannot have bent to agree with itself.
-    graph = Graph(before.embeddings[:SAMPLE].cpu(), old.shape[1], _NEIGHBOURS, "torch")
+    spaces = [before.embeddings]
+    if evidence is not None and evidence.guide_embeddings is not None:
+        spaces.append(evidence.guide_embeddings)
+    graph, copies = graph_of_originals([space[rows] for space in spaces], classes, NEIGHBOURS, "torch")
+    logits = copies.mean(before.logits[rows])
+    old, new = logits.argmax(dim=1), copies.mean(after.logits[rows]).argmax(dim=1)
     health: dict[str, Any] = {
         "assumed_shares": assumption,
-        "support": support(old, new.argmax(dim=1)),
-        "before": measure(before, before) | {"coherence": graph.coherence(old.argmax(dim=1))},
-        "after": measure(before, after) | {"coherence": graph.coherence(new.argmax(dim=1))},
+        "support": support(logits, new),
+        "before": measure(before, before) | {"coherence": graph.coherence(old)},
+        "after": measure(before, after) | {"coherence": graph.coherence(new)},
     }
-    skewed = assumption == "equal" and not tested and not fits_uniform_prior(graph, old)
-    health["verdict"], reason = judge(health, skewed)
-    health |= {"reasons": [reason] if reason else [], "next_step": _ADVICE if reason else ""}
-    return health, reason and f"{reason} {_ADVICE}"
+
+    if evidence is not None and evidence.guide_logits is not None:
+        logits = checks.standardised(logits) + checks.standardised(copies.mean(evidence.guide_logits[rows]))
+    given = None if given is None else copies.label(given[rows])
+    even = assumption == "equal" and (tested or fits_uniform_prior(graph, logits))
+    counts, uniform = new.bincount(minlength=classes), logits.new_full((classes,), 1 / classes)
+    prior = uniform if even else counts / len(new) if assumption == "stated" else None
+    replicated, unseen = checks.replicate(graph, logits, new, prior, given, seed)
+    mended = torch.zeros_like(old) if given is None else (unseen == given).long() - (old == given).long()
+    signs = Signs(
+        images=len(new),
+        coverage=anchoring.covered_share(counts),
+        changed=_share(old != new),
+        effective_classes=(effective_classes(old), effective_classes(new)),
+        coherence_gain=health["after"]["coherence"] - health["before"]["coherence"],
+        stated=assumption == "stated",
+        skewed=assumption == "equal" and not even,
+        bias=misplaced_share(old, uniform) if even else 0.0,
+        naming_margin=checks.naming_margin(logits, new),
+        replicated=replicated,
+        guided=evidence is not None and evidence.guide_logits is not None,
+        labelled=(int((mended > 0).sum()), int((mended < 0).sum())),
+    )
+    verdict = judge(signs)
+    health["checks"] = {
+        name: getattr(signs, name) for name in ("coverage", "naming_margin", "replicated", "bias")
+    }
+    return health | verdict._asdict(), verdict.warning
 
 
-def judge(health: dict[str, Any], skewed: bool) -> tuple[str, str | None]:
-    before, after = health["before"], health["after"]
-    old, new = before["effective_classes"], after["effective_classes"]
-    if new < _COLLAPSE * old and health["assumed_shares"] != "stated":
-        return "collapse", f"The predictions collapsed, from about {old:.0f} classes to {new:.0f}."
-    gained = after["coherence"] - before["coherence"]
-    if gained < -_COHERENCE_MARGIN:
-        return (
-            "likely harm",
-            "Adaptation probably did harm: similar images now get different classes more often.",
-        )
-    # A model that had collapsed on these images supports little, and mending it raises the coherence.
-    if health["support"] < _LEAST_SUPPORT and gained < _COHERENCE_MARGIN:
-        return "likely harm", "Adaptation probably did harm: it gave most groups of images another class."
-    if skewed and new > _SPREADING_A_SKEW * old:
-        return "likely harm", (
-            "Adaptation may have done harm: it pulled the predictions towards equal class shares, which "
-            "these images do not fit. The default method, with --class-shares auto, estimates them."
-        )
-    doubtful = health["support"] < _SUPPORT and after["coherence"] < _CLEAN_CLUSTERS
-    if health["assumed_shares"] == "equal" and new > _SPREADING * old and doubtful:
-        return "likely harm", (
-            f"Adaptation may have done harm: it spread the predictions from about {old:.0f} classes to "
-            f"{new:.0f}, which is right only if your classes are about equally common. "
-            "If they are not, state --class-shares."
-        )
-    return "no sign of harm", None
+def _sample(logits: Tensor, weights: Tensor | None, given: Tensor | None, seed: int) -> Tensor:
+    """Rows at random, with those that have a true label first."""
+    rows = torch.randperm(len(logits), generator=torch.Generator().manual_seed(seed)).to(logits.device)
+    if weights is not None and weights.any():
+        rows = rows[weights[rows] > 0]
+    if given is not None:
+        rows = rows[(given[rows] < 0).long().argsort(stable=True)]
+    return rows[: max(SAMPLE, _SAMPLED_PER_CLASS * logits.shape[1])].sort().values
 
 
 def support(old_logits: Tensor, predicted: Tensor) -> float:
     """The share of images whose class, taken as a whole, the unadapted model also gives that name."""
-    classes, rows = predicted.unique(return_inverse=True)
-    probs = torch.zeros(len(classes), old_logits.shape[1]).index_add_(0, rows, old_logits.softmax(dim=1))
-    return _share(probs.argmax(dim=1)[rows] == predicted)
+    members = torch.zeros_like(old_logits).scatter_(1, predicted[:, None], 1.0)
+    return _share((members.T @ old_logits.softmax(dim=1)).argmax(dim=1)[predicted] == predicted)
 
 
 def class_ami(features: Tensor, logits: Tensor) -> float:
     """The adjusted mutual information of the predictions and a k-means clustering of the features."""
-    from sklearn.cluster import KMeans
-    from sklearn.metrics import adjusted_mutual_info_score
-
     predicted = logits.argmax(dim=1)
-    with warnings.catch_warnings(action="ignore"):  # about few distinct points, on a tiny target
-        means = KMeans(len(predicted.unique()), n_init=1, random_state=0).fit(F.normalize(features).numpy())
-        return float(adjusted_mutual_info_score(predicted.numpy(), means.labels_))
+    return adjusted_mutual_information(predicted, k_means(F.normalize(features), len(predicted.unique())))
 
 
 def nuclear_norm(logits: Tensor) -> float:
@@ -134,4 +135,4 @@ def _agreement(outputs: Outputs) -> float | None:
 
 
 def _share(flags: Tensor) -> float:
-    return flags.double().mean().item()
+    return int(flags.sum()) / len(flags)

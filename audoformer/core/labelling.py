@@ -138,7 +138,7 @@ class Labeller:
     def _freedom(self, labels: Tensor, probs: Tensor, weights: Tensor, counts: Tensor) -> float:
         if self.plain:
             return 1.0
-        if "settled" in self.state:
+        if "settled_probs" in self.state:
             return 0.0
         if "first_logits" in self.state:  # a class's images may all be mistakes, but seldom sure ones
             counts = (weights * (probs.amax(dim=1) > _SURE)) @ _one_hot(labels, probs)

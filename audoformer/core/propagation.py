@@ -49,7 +49,7 @@ def clustered_probs(graph: Graph, logits: Tensor, prior: Tensor, given: Tensor |
     evidence = _TRUST / (1.01 - graph.coherence(logits.argmax(dim=1))) * logits + prior.log()
     probs = _spread(graph, unaided_probs(logits, prior), _SPREAD, given)
     for _ in range(_ROUNDS):
-        scores = evidence + _CENTROID_WEIGHT * _centroid_cosines(graph.whitened, probs)
+        scores = evidence + _CENTROID_WEIGHT * centroid_cosines(graph.whitened, probs)
         probs = _spread(graph, _towards(prior, scores), _SPREAD, given)
     return probs
 
@@ -68,8 +68,7 @@ def blended_probs(
         debiased = (_STANDARD_SPREAD * centred / _size(centred)).softmax(dim=1)
     else:
         debiased = _towards(prior, _SHARPENING * logits + prior.log())
-    bias = (logits.argmax(dim=1).bincount(minlength=len(prior)) / len(logits) - prior).abs().sum() / 2
-    allowed = _EXCHANGES + _EXCHANGES_PER_BIAS * float(bias)
+    allowed = _EXCHANGES + _EXCHANGES_PER_BIAS * misplaced_share(logits.argmax(dim=1), prior)
     trust = 1 / (1 + (_exchanged_share(cautious_probs(graph, logits, given), clustered) / allowed) ** 2)
     return _spread(graph, debiased, _CAUTIOUS_SPREAD, given).lerp(clustered, trust), trust
 
@@ -103,6 +102,11 @@ def is_in_domain(graph: Graph, logits: Tensor, proposed: Tensor) -> bool:
         and graph.coherence(predicted) > _COHERENT
         and math.isclose(effective_classes(proposed), effective_classes(predicted), rel_tol=_SAME_SPREAD)
     )
+
+
+def misplaced_share(labels: Tensor, prior: Tensor) -> float:
+    """The least share of the labels that must change for their classes to have this prior."""
+    return float((labels.bincount(minlength=len(prior)) / len(labels) - prior).abs().sum() / 2)
 
 
 def effective_classes(labels: Tensor) -> float:
@@ -139,11 +143,12 @@ def _size(values: Tensor) -> Tensor:
 def _exchanged_share(old: Tensor, new: Tensor) -> float:
     """The share of labels that differ, beyond the fewest that could give the new class counts."""
     classes, old, new = old.shape[1], old.argmax(dim=1), new.argmax(dim=1)
-    fewest = (old.bincount(minlength=classes) - new.bincount(minlength=classes)).abs().sum() / 2
-    return float((old != new).sum() - fewest) / len(old)
+    return float((old != new).float().mean()) - misplaced_share(
+        old, new.bincount(minlength=classes) / len(new)
+    )
 
 
-def _centroid_cosines(points: Tensor, probs: Tensor) -> Tensor:
+def centroid_cosines(points: Tensor, probs: Tensor) -> Tensor:
     """Each image is left out of the centroids that it is compared with, or it would only confirm itself."""
     sums = probs.T @ points
     products = points @ sums.T

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from audoformer.core.graph import Graph
 from audoformer.core.memory import capacity, lots
-from audoformer.core.propagation import _centroid_cosines as centroid_cosines
+from audoformer.core.propagation import centroid_cosines
 
 THRESHOLD = 0.5
 

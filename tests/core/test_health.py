@@ -36,7 +36,7 @@ def test_the_scores_at_their_two_ends():
 @pytest.mark.parametrize(
     ("before", "after", "verdict"),
     [
-        (with_mistakes(3), TRUTH, "no sign of harm"),
+        (with_mistakes(4), TRUTH, "no sign of harm"),
         (TRUTH, TRUTH, "no sign of harm"),
         (TRUTH, TRUTH % 2, "collapse"),
         (TRUTH, with_mistakes(4), "likely harm"),
@@ -54,8 +54,8 @@ def test_the_verdict_where_equal_shares_were_tested(before, after, verdict):
     ("assumption", "tested", "verdict"),
     [
         ("equal", False, "likely harm"),
-        ("equal", True, "no sign of harm"),
-        ("stated", False, "no sign of harm"),
+        ("equal", True, "unverified"),
+        ("stated", False, "unverified"),
     ],
 )
 def test_giving_a_group_to_an_absent_class_is_harm_though_the_result_is_coherent(assumption, tested, verdict):

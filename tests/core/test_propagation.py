@@ -94,7 +94,7 @@ def test_an_image_is_left_out_of_its_own_centroids():
     others = 1 - torch.eye(9)
     centroids = F.normalize(torch.einsum("ij,jc,jd->icd", others, probs, points), dim=2)
     expected = torch.einsum("id,icd->ic", points, centroids)
-    torch.testing.assert_close(propagation._centroid_cosines(points, probs), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(propagation.centroid_cosines(points, probs), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("backend", ["reference", "torch", "faiss"])
