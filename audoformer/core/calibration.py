@@ -6,7 +6,8 @@ from torch import Tensor
 
 from audoformer.core.graph import Graph
 
-_WIDEST_SCALE = 8.0
+_CAUTION = 1.1  # a power on the estimate, since none of its parts sees a whole group with the wrong name
+_WIDEST_SCALE = 8.0  # on the logits, up or down
 _BISECTIONS = 14
 _SAMPLE = 4000  # rows, which fix a mean confidence to within a point
 
@@ -19,7 +20,7 @@ def expected_accuracy(graph: Graph, logits: Tensor, probs: Tensor, labels: Tenso
     """
     predicted = logits.argmax(dim=1)
     believed, unaided = probs.gather(1, labels[:, None]).mean(), (labels == predicted).float().mean()
-    return (float(believed + unaided) + graph.agreement(predicted)) / 3
+    return math.pow((float(believed + unaided) + graph.agreement(predicted)) / 3, _CAUTION)
 
 
 def scale_for(logits: Tensor, accuracy: float) -> float:

@@ -83,6 +83,7 @@ def examine(
         changed=_share(old != new),
         effective_classes=(effective_classes(old), effective_classes(new)),
         coherence_gain=health["after"]["coherence"] - health["before"]["coherence"],
+        agreement_gain=graph.agreement(new) - graph.agreement(old),
         stated=assumption == "stated",
         skewed=assumption == "equal" and not even,
         bias=misplaced_share(old, uniform) if even else 0.0,

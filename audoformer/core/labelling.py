@@ -102,11 +102,8 @@ class Labeller:
             state["original_logits"] = evidence.logits.clone()
 
         labels = state.get("settled") if labels is None else labels
-        if (
-            labels is None
-            or (calibrated and "settled_probs" not in state)
-            or (first and (self.tests_prior or not self.plain))
-        ):
+        unmeasured = first and self.tests_prior if self.plain else "expected_accuracy" not in state
+        if labels is None or unmeasured or (calibrated and "settled_probs" not in state):
             nodes = self._nodes(spaces or [evidence.embeddings], space_weights, rows, evidence)
             labels, probs = self._from_graph(nodes, logits, labels, first)
             weights = nodes.written_into(weights, 1 / nodes.copies.sizes.to(weights)) * weights
@@ -142,6 +139,8 @@ class Labeller:
             return 0.0
         if "first_logits" in self.state:  # a class's images may all be mistakes, but seldom sure ones
             counts = (weights * (probs.amax(dim=1) > _SURE)) @ _one_hot(labels, probs)
+        elif isinstance(self.class_shares, Tensor):  # the user has given up the classes with no share
+            counts = counts[self.state["class_prior"] > 0]
         return anchoring.coverage(counts)
 
     def _nodes(
@@ -200,7 +199,7 @@ class Labeller:
             return probs
         # Among a few images of each class, the nearest are too often of another.
         unaided = propagation.unaided_probs(
-            logits, state["class_prior"] if "cluster_trust" in state else None
+            logits, state["class_prior"] if "cluster_trust" in state else None, given
         )
         return unaided.lerp(probs, anchoring.density(logits.argmax(dim=1).bincount()))
 

@@ -27,16 +27,16 @@ _SAME_SPREAD = 0.1  # and the most that relabelling may change their effective n
 _TINY = 1e-12
 
 
-def unaided_probs(logits: Tensor, prior: Tensor | None = None) -> Tensor:
-    """The model's own probs, sharpened."""
-    return (_SHARPENING * logits + (0.0 if prior is None else prior.log())).softmax(dim=1)
-
-
-def cautious_probs(graph: Graph, logits: Tensor, given: Tensor | None = None) -> Tensor:
-    """The model's own probs, smoothed over the graph. It assumes nothing of the prior.
+def unaided_probs(logits: Tensor, prior: Tensor | None = None, given: Tensor | None = None) -> Tensor:
+    """The model's own probs, sharpened.
 
     Here and below, `given` holds the true labels that are known, and -1 for the other images.
     """
+    return _clamped((_SHARPENING * logits + (0.0 if prior is None else prior.log())).softmax(dim=1), given)
+
+
+def cautious_probs(graph: Graph, logits: Tensor, given: Tensor | None = None) -> Tensor:
+    """The model's own probs, smoothed over the graph. It assumes nothing of the prior."""
     return _spread(graph, unaided_probs(logits), _CAUTIOUS_SPREAD, given)
 
 

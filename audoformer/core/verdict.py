@@ -29,6 +29,8 @@ class Signs(NamedTuple):
     effective_classes: tuple[float, float]
     """Before and after."""
     coherence_gain: float
+    agreement_gain: float
+    """The same, with no allowance for chance."""
     stated: bool
     """Whether the user stated the class shares."""
     skewed: bool
@@ -71,7 +73,9 @@ def _alarm(signs: Signs) -> tuple[str, str] | None:
     old, new = signs.effective_classes
     if new < _COLLAPSE * old and not signs.stated:
         return COLLAPSE, f"The predictions collapsed, from about {old:.0f} classes to {new:.0f}."
-    if signs.coherence_gain < -_COHERENCE_NOISE - 2 / signs.images:
+    # Among few classes nearly all agreement is put down to chance, and coherence falls as errors are mended.
+    gain = signs.coherence_gain if signs.coverage >= _COVERED else signs.agreement_gain
+    if gain < -_COHERENCE_NOISE - 2 / signs.images:
         return HARM, "Adaptation probably did harm: similar images now get different classes more often."
     if signs.skewed and new > _SPREADING * old:
         return HARM, (

@@ -100,11 +100,11 @@ class AudoFormerMethod(Adaptation):
     def finish(self, observe: Observe) -> Outputs:
         """With no epochs, this is the one labelling: no refresh comes before it."""
         outputs = observe()
-        if self.settings.refit:
+        # Without a refit the last labels will do, if there are any: a version-1 checkpoint holds none.
+        if self.settings.refit or "labels" not in self.labelling:
             self.banks = as_bank_rows(outputs)
-            self._relabel(calibrated=not self._plain)
-            return through_head(self.model, outputs)
-        return outputs
+            self._relabel(last=True)
+        return through_head(self.model, outputs) if self.settings.refit else outputs
 
     def conclude(self, before: Outputs, after: Outputs) -> Conclusion:
         found = self._fitter.conclude(
@@ -112,7 +112,7 @@ class AudoFormerMethod(Adaptation):
         )
         return Conclusion(found.health, found.warnings, found.labels, found.detector, found.memory)
 
-    def _relabel(self, calibrated: bool = False) -> None:
+    def _relabel(self, last: bool = False) -> None:
         settings, banks, fitter = self.settings, self.banks, self._fitter
         centroids = CentroidLabeller(
             settings.centroid_momentum,
@@ -128,15 +128,16 @@ class AudoFormerMethod(Adaptation):
             evidence,
             papers.labels if papers else None,
             reach,
-            calibrated=calibrated,
+            calibrated=last and not self._plain,
             classify=self._logits_of,
         )
         self.labels, self.class_prior, weight = labelling.labels, labelling.class_prior, 1 - labelling.freedom
         self.anchor = (
             {"probs": labelling.targets, "weight": banks.logits.new_tensor(weight)} if weight else {}
         )
-        self.easy = papers.easy if papers else self.labels == centroids.second_opinion(banks)
-        self.easy_rows = self.easy.nonzero()[:, 0]
+        if not last:
+            self.easy = papers.easy if papers else self.labels == centroids.second_opinion(banks)
+            self.easy_rows = self.easy.nonzero()[:, 0]
         if settings.refit:
             absorb(self.model, labelling.head, banks.embeddings)
             self.banks = as_bank_rows(through_head(self.model, banks))

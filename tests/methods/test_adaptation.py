@@ -5,11 +5,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from audoformer import Adapter
 from audoformer.core.centroids import CentroidLabeller, assign_to_centroids
+from audoformer.core.outputs import Outputs
 from audoformer.methods.audoformer import AudoFormerMethod
+from audoformer.model.head_update import through_head
 from audoformer.settings import resolve
 from audoformer_kernels import cmk_mmd
-from tests.support import at_angles, outputs_of, step_on
+from tests.core.synthetic import CLASSES, EACH, shifted
+from tests.support import at_angles, outputs_of, step_on, tiny_model
 
 
 def papers_method(count, **chosen):
@@ -97,3 +101,35 @@ def test_steps_write_to_the_banks_and_live_banks_spare_the_pass(live):
     torch.testing.assert_close(method.banks.features, at_angles(90.0, 0))
     method.refresh(1, lambda: passes.append(1) or first)
     assert (method.labels.tolist(), passes) == (([1, 0], []) if live else ([0, 1], [1]))
+
+
+def default_method(count, **chosen):
+    model = SimpleNamespace(classes=list("abcdefgh"), adm=None)
+    return AudoFormerMethod(model, resolve(chosen), torch.device("cpu"), count)
+
+
+@pytest.mark.parametrize(("count", "anchored"), [(EACH, True), (CLASSES * EACH, False)])
+def test_training_is_anchored_where_classes_are_missing(monkeypatch, count, anchored):
+    for name in ("absorb", "reachable_logits"):
+        monkeypatch.setattr(f"audoformer.methods.audoformer.{name}", lambda *_: None)
+    monkeypatch.setattr("audoformer.methods.audoformer.through_head", lambda _, outputs: outputs)
+    embeddings, head, _ = shifted()
+    method = default_method(count)
+    method.refresh(0, lambda: outputs_of(embeddings[:count], head(embeddings[:count])))
+    at_rest = method.labelling["targets"].log().requires_grad_()
+    loss = method.losses(step_on(outputs_of(embeddings[:count], at_rest)))["loss"]
+    assert (torch.autograd.grad(loss, at_rest)[0].abs().sum() < 1e-3) == anchored
+
+
+@pytest.mark.parametrize("chosen", [{}, {"refit": False}], ids=str)
+def test_no_epochs_is_one_fit_of_the_adapter_and_no_refit_leaves_the_head(backbone, chosen):
+    model = tiny_model(backbone).eval()
+    embeddings = shifted()[0][: 3 * EACH, : model.backbone.embedding_width]
+    before = through_head(model, Outputs(None, None, None, None, embeddings))
+    method = AudoFormerMethod(model, resolve({"epochs": 0} | chosen), torch.device("cpu"), len(embeddings))
+    after = method.finish(lambda: before)
+    adapter = Adapter().fit(embeddings, before.logits)
+    expected = before.logits.softmax(dim=1) if chosen else adapter.predict_proba(embeddings, before.logits)
+    torch.testing.assert_close(through_head(model, before).logits.softmax(dim=1), expected, atol=2e-3, rtol=0)
+    changed = method.conclude(before, after).health["after"]["changed_share"]
+    assert changed == (0 if chosen else adapter.health_["after"]["changed_share"])
