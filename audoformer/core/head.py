@@ -48,7 +48,7 @@ def fit_head(
     centred = embeddings - mean
     covariance = centred.T @ (counts * centred) / len(embeddings)
     strength = _RIDGE * min(1, _CLASSES_AT_FULL_RIDGE / targets.shape[1])
-    floor = (_FLOOR + _ANCHORED_FLOOR * anchor) * embeddings.square().mean()
+    floor = (_FLOOR + _ANCHORED_FLOOR * anchor) * (counts * embeddings.square()).mean()
     ridge = strength * (covariance.diagonal().mean() + floor) + 1e-12
     bias_ridge = _ANCHORED_BIAS * anchor
     inverse = torch.linalg.inv(covariance / 4 + ridge * torch.eye(len(mean), device=mean.device))
