@@ -40,15 +40,16 @@ def resnet18(classes):
     return encode
 
 
-def class_token(name, side, classes):
+def class_token(name, side, margin, classes):
+    """Of the centre of a square of `side` + 2 * `margin` pixels."""
     model = transformers.AutoModel.from_pretrained(name)
     processor = transformers.AutoImageProcessor.from_pretrained(name)
 
     def encode(images):
-        pixels = processor(
-            images, size={"height": side, "width": side}, do_center_crop=False, return_tensors="pt"
-        )
-        return {"embeddings": model(**pixels).last_hidden_state[:, 0]}
+        size = dict.fromkeys(("height", "width"), side + 2 * margin)
+        pixels = processor(images, size=size, do_center_crop=False, return_tensors="pt")["pixel_values"]
+        centre = slice(margin, margin + side)
+        return {"embeddings": model(pixels[..., centre, centre]).last_hidden_state[:, 0]}
 
     return encode
 
@@ -72,8 +73,8 @@ def siglip(classes):
 
 ENCODERS = {
     "resnet18": resnet18,
-    "dinov2": partial(class_token, "facebook/dinov2-small", 112),
-    "vit": partial(class_token, "google/vit-base-patch16-224", 224),
+    "dinov2": partial(class_token, "facebook/dinov2-small", 112, 0),
+    "vit": partial(class_token, "google/vit-base-patch16-224", 224, 16),
     "siglip": siglip,
 }
 

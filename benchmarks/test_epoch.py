@@ -12,22 +12,25 @@ from functools import partial
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 
+from audoformer.data.image_set import ImageSet
 from audoformer.data.loaders import dali_installed, open_loader
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.sampling import centre_crops, even_batches
 from audoformer.methods.audoformer import AudoFormerMethod
 from audoformer.model.architecture import Architecture
-from audoformer.model.backbone import Backbone
 from audoformer.model.network import AudoFormer
+from audoformer.model.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
 from audoformer.runtime import hardware
 from audoformer.runtime.distributed import World
 from audoformer.settings import resolve
-from audoformer.training.prepare import open_feed, prepare_training
+from audoformer.training.placing import open_feed
+from audoformer.training.prepare import prepare_training
 from benchmarks.harness.memory import can_measure_memory, peak_mib
 from benchmarks.harness.timing import finished, median_seconds
 from benchmarks.timm_baseline import TimmTrainer
@@ -65,7 +68,8 @@ def case(device, tmp_path):
     architecture = Architecture(scale.timm_name, {"img_size": scale.image_size})
     preprocessing = Preprocessing(scale.image_size, (0.5,) * 3, (0.5,) * 3)
     classes = [str(number) for number in range(31)]
-    model = AudoFormer(Backbone(architecture.build(), 0.99), architecture, preprocessing, classes)
+    vit = timm.create_model(architecture.name, num_classes=0, **architecture.arguments)
+    model = AudoFormer(ViTBackbone(vit, architecture, 0.99), preprocessing, classes, adm=True)
     return device, scale, model, paths
 
 
@@ -74,7 +78,8 @@ class Ours:
         method = AudoFormerMethod(copy.deepcopy(model), resolve(PAPERS_STEP | chosen), device, len(paths))
         self.lines, self.epochs = [], itertools.count()
         place = (World(device), Reporter(quiet=True))
-        self.loop, _ = prepare_training(method, open_feed(method, paths, *place), *place, self.lines.append)
+        images = ImageSet(paths, [], torch.full((len(paths),), -1), model.classes, list(range(len(paths))))
+        self.loop, _ = prepare_training(method, open_feed(method, images, *place), *place, self.lines.append)
         self.loop.start()
         self.first_logits = self.loop.before.logits
 
@@ -139,9 +144,9 @@ def test_an_epoch(case, record):
     record(**step, ours=100 * ours.latest("data_wait"), unit="% waiting for data", limit=2)
     del ours
 
-    timm = TimmTrainer(copy.deepcopy(model), paths, resolve(PAPERS_STEP), device, dtype)
-    torch.testing.assert_close(timm.observe().logits, expected, **close)
-    timm_seconds = epoch_seconds(timm, device)
+    peer = TimmTrainer(copy.deepcopy(model), paths, resolve(PAPERS_STEP), device, dtype)
+    torch.testing.assert_close(peer.observe().logits, expected, **close)
+    timm_seconds = epoch_seconds(peer, device)
     for name in seconds:
         record_epoch(name, "timm, autocast and `torch.compile`", timm_seconds, 1.4)
 

@@ -28,7 +28,7 @@ def test_opening_a_folder(record, tmp_path, count):
 
     def open_folder():
         start = time.perf_counter()
-        result["images"] = len(open_images(tmp_path, None, False, Reporter(quiet=True)).paths)
+        result["images"] = len(open_images(tmp_path, None, False, Reporter(quiet=True)))
         result["seconds"] = time.perf_counter() - start
 
     mebibytes = peak_mib(open_folder, CPU)

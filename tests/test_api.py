@@ -78,9 +78,12 @@ def test_only_the_neck_and_the_chosen_blocks_change(tmp_path, source_model, targ
     adapt(source_model, target_images, tmp_path, train_blocks=1)
     old, new = weights(source_model), weights(tmp_path)
     changed = {key for key in old if not torch.equal(old[key], new[key])}
+    calibrated = ("classifier.magnitude", "classifier.bias")  # both by one factor
     assert changed == {
-        k for k in old if k.startswith(("neck.", "backbone.vit.blocks.2.", "backbone.vit.norm."))
+        k for k in old if k.startswith(("neck.", "backbone.vit.blocks.2.", "backbone.vit.norm.", *calibrated))
     }
+    factors = torch.cat([(new[key] / old[key]).flatten() for key in calibrated])
+    torch.testing.assert_close(factors, factors[:1].expand_as(factors))
 
 
 def test_run_equals_its_two_stages_and_needs_no_backbone_afterwards(

@@ -59,6 +59,7 @@ def test_the_page_is_whole_and_stands_alone(page):
 def browser(tmp_path_factory):
     webdriver = pytest.importorskip("selenium.webdriver")
     if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        assert not os.environ.get("CI"), "CI must run the browser tests"
         pytest.skip("needs chromium and chromedriver on the PATH")
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")

@@ -58,10 +58,14 @@ def processor_for(how: Preprocessing, original: Mapping[str, Any] | None) -> Any
 
 def default_processor(config: Any) -> Any:
     """For a model whose files have none: that of its family, at the size that its config gives."""
-    kinds = transformers.models.auto.image_processing_auto.IMAGE_PROCESSOR_MAPPING[type(config)]
+    dino = config.model_type.startswith("dinov2")
+    families = transformers.models.auto.image_processing_auto.IMAGE_PROCESSOR_MAPPING
+    if not (dino or type(config) in families):
+        raise InputError("it has no preprocessor_config.json, and `transformers` knows none for its type.")
+    kinds = families[transformers.BitConfig if dino else type(config)]
     options: dict[str, Any] = {}
     size = getattr(config, "image_size", None)
-    if config.model_type.startswith("dinov2"):  # its family's defaults are another model's
+    if dino:  # its family's defaults are another model's
         options = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225), "size": 256}
     elif isinstance(size, int):
         side = size * 8 // 7 if config.model_type == "deit" else size

@@ -38,8 +38,7 @@ def build(architecture: Architecture, outputs: int) -> nn.Module:
             "facebook/dinov2-small, "
             "and torchvision's are written torchvision/resnet18."
         )
-    if loading := sorted(key for key in arguments if key.startswith(_LOADING)):
-        raise InputError(f"the architecture '{name}' has unsupported arguments: {loading}.")
+    _require_inert(arguments)
     if "norm_eps" in arguments:
         arguments["norm_layer"] = partial(LayerNorm, eps=arguments.pop("norm_eps"))
     # Drawing ViT-B's random weights takes longer than reading its real ones. Others compute buffers too.
@@ -57,6 +56,7 @@ def is_plain_vit(module: Any) -> bool:
 
 def from_files(files: ModelFiles, config: Mapping[str, Any], checkpoint: Checkpoint | None) -> Classifier:
     name, arguments = config["architecture"], _of_the_function(config.get("model_args") or {})
+    _require_inert(arguments)
     stated = dict(config.get("pretrained_cfg", config))
     stated |= {key: config[key] for key in ("label_names", "label_descriptions") if key in config}
     if "global_pool" in config and _names_vit(name):
@@ -186,6 +186,11 @@ def _from_checkpoint(
         warnings=averaged if checkpoint.averaged else [],
         crop_pct=stated.get("crop_pct") or timm.data.DEFAULT_CROP_PCT,
     )
+
+
+def _require_inert(arguments: Mapping[str, Any]) -> None:
+    if loading := sorted(key for key in arguments if key.startswith(_LOADING)):
+        raise InputError(f"its architecture has unsupported arguments: {loading}.")
 
 
 def _names_vit(name: str) -> bool:

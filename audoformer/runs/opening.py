@@ -34,7 +34,12 @@ class Pretrained(NamedTuple):
         """Under an untrained neck, classifier and, if the settings want one, ADM."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.settings.seed)
-            model = AudoFormer(self.backbone, self.preprocessing, classes, adm=bool(self.settings.adm))
+            # An ADM is drawn even if it is then dropped, so that an ablation starts from the same head.
+            model = AudoFormer(
+                self.backbone, self.preprocessing, classes, adm=isinstance(self.backbone, ViTBackbone)
+            )
+        if not self.settings.adm:
+            model.adm, model.adm_use = None, "never"
         model.warnings = self.warnings
         return model
 

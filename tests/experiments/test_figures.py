@@ -1,10 +1,10 @@
 import pytest
 import torch
-from audoformer.analysis import saliency
 from PIL import Image
 
 import audoformer
 from audoformer.experiments.figures import figure
+from audoformer.reports import saliency
 
 
 def test_attention_maps_are_timms_own_attention(source_model):

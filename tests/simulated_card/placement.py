@@ -123,6 +123,10 @@ class Rules(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.overloadpacket is aten.set_:  # the storage brings its own mark
             return op(*args, **kwargs)
+        if getattr(kwargs.get("device"), "type", None) == "cuda":  # a traced module calls ATen's factories
+            result = op(*args, **kwargs | {"device": torch.device("cpu")})
+            mark(result, Side.CARD)
+            return result
         inputs = tensors_in(args, kwargs)
         sides = [side_of(tensor) for tensor in inputs]
         if op.overloadpacket in _BOTH_SIDES and sides[0] is not Side.EITHER:

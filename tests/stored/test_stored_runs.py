@@ -21,8 +21,12 @@ def stored(request, tmp_path, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize("run", ["source", "adapted", "from-timm"])
+@pytest.mark.parametrize(
+    "run", ["source", "adapted", "from-timm", "from-a-module", "from-transformers", "from-a-timm-resnet"]
+)
 def test_a_run_predicts_as_it_did_reports_and_adapts(run):
+    if not Path(run).exists():
+        pytest.skip("this version could not store such a run")
     labels, confidences = zip(*json.loads(Path("expected.json").read_text())[run], strict=True)
     rows = audoformer.predict(run, "photos", **QUICK)
     assert tuple(row.label for row in rows) == labels

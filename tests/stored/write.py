@@ -10,6 +10,7 @@ from unittest import mock
 
 import timm
 import torch
+import transformers
 from safetensors.torch import save_file
 
 import audoformer
@@ -51,13 +52,32 @@ def write_runs():
     torch.manual_seed(0)
     module = timm.create_model("vit_tiny_patch16_224", num_classes=5, **TINY | {"depth": 2})
     audoformer.adapt(module, "photos", "from-timm", classes="classes.txt", **settings)
-    shrink(Path("from-timm"))
+    convolutions = torch.nn.Sequential(
+        torch.nn.Conv2d(3, 4, 3, 2),
+        torch.nn.ReLU(),
+        torch.nn.AdaptiveAvgPool2d(2),
+        torch.nn.Flatten(),
+        torch.nn.Linear(16, 3),
+    )
+    shape = {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1], "num_labels": 3}
+    others = {
+        "from-a-module": convolutions,
+        "from-transformers": transformers.ResNetForImageClassification(transformers.ResNetConfig(**shape)),
+        "from-a-timm-resnet": timm.create_model(
+            "test_resnet", num_classes=3, channels=(4, 4, 4, 4), stem_width=4
+        ),
+    }
+    Path("names.txt").write_text("".join(f"{at}: {name}\n" for at, name in enumerate(CLASSES)))
+    for name, module in others.items():
+        audoformer.adapt(
+            module, "photos", name, classes="names.txt", image_size=32, unknown="module" in name, **settings
+        )
     shutil.rmtree("vit")  # a run has to open without its backbone's files
     shutil.rmtree("labelled")
 
     expected = {
         run: [row[1:] for row in audoformer.predict(run, "photos", **QUICK)]
-        for run in ("source", "adapted", "from-timm")
+        for run in ("source", "adapted", "from-timm", *others)
     }
     assert {label for label, _ in expected["adapted"]} == set(CLASSES)
     Path("expected.json").write_text(json.dumps(expected))
