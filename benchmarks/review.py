@@ -2,7 +2,7 @@
 
     python -m benchmarks.review STORED
 
-STORED has the tasks of `benchmarks.tasks.stored`. Each is adapted once, and its labels are drawn 10,000 times.
+STORED has the tasks of `benchmarks.tasks.stored`. Each is adapted once, and labelled 10,000 times.
 """
 
 import sys

@@ -21,7 +21,8 @@ from PIL import Image
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 name, paths = sys.argv[1], open(sys.argv[2]).read().splitlines()
-model, processor = AutoModelForImageClassification.from_pretrained(name), AutoImageProcessor.from_pretrained(name)
+model = AutoModelForImageClassification.from_pretrained(name)
+processor = AutoImageProcessor.from_pretrained(name)
 with torch.inference_mode():
     for start in range(0, len(paths), 8):
         images = [Image.open(path).convert("RGB") for path in paths[start : start + 8]]

@@ -10,7 +10,7 @@ import timm
 
 from audoformer.encoders import live_modules, timm_models, torchvision_models
 from audoformer.encoders.classifier import Classifier
-from audoformer.encoders.model_files import ModelFiles, names_files
+from audoformer.encoders.model_files import ADAPTER_CONFIG, ModelFiles, names_files
 from audoformer.encoders.state_dicts import Checkpoint, as_checkpoint, read_checkpoint
 from audoformer.errors import InputError
 from audoformer.settings import numbers
@@ -53,12 +53,12 @@ def _named(name: str, checkpoint: Checkpoint | None, image_size: int | None) -> 
     files = ModelFiles(name)
     config = files.json("config.json") or {}
     if "architecture" in config and "model_type" not in config:
-        if files.find("adapter_config.json"):
+        if files.find(ADAPTER_CONFIG):
             raise InputError("it has a PEFT adapter beside a timm model. In Python, give the PEFT model.")
         _require_library(checkpoint, "timm")
         return timm_models.from_files(files, config, checkpoint)
-    if not (config or files.find("adapter_config.json")):
-        raise InputError("it has no config.json.")
+    if not (config or files.find(ADAPTER_CONFIG)):
+        raise InputError("it has no config.json. Check the spelling.")
     _require_library(checkpoint, "transformers")
     from audoformer.encoders import transformers_models  # which takes seconds
 

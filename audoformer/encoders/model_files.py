@@ -12,6 +12,8 @@ from safetensors import SafetensorError
 
 from audoformer.errors import InputError, first_line
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 
 @contextmanager
 def loading(what: str) -> Iterator[None]:
@@ -44,9 +46,11 @@ class ModelFiles:
             return self._folder / file if (self._folder / file).is_file() else None
         try:
             return Path(hf_hub_download(self.name, file))
-        except LocalEntryNotFoundError:
-            # The hub is out of reach. The file is missing only if the cache has recorded that.
-            if try_to_load_from_cache(self.name, file) is None:
+        except LocalEntryNotFoundError as error:
+            # A mirror says that a file is missing by a bare 404. With no answer at all, it is missing only if
+            # the cache has recorded that, or if few models have one.
+            answered = getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404
+            if not (answered or file == ADAPTER_CONFIG) and try_to_load_from_cache(self.name, file) is None:
                 raise
             return None
         except EntryNotFoundError:

@@ -19,7 +19,7 @@ from audoformer.data.preprocessing import Preprocessing
 from audoformer.encoders import processors, timm_models
 from audoformer.encoders.classifier import Classifier
 from audoformer.encoders.lora import merged_from_folder
-from audoformer.encoders.model_files import ModelFiles
+from audoformer.encoders.model_files import ADAPTER_CONFIG, ModelFiles
 from audoformer.encoders.state_dicts import Checkpoint, match
 from audoformer.errors import InputError, some_of
 from audoformer.model.architecture import Architecture
@@ -47,7 +47,7 @@ def quietly() -> Iterator[None]:
 
 @quietly()
 def from_files(files: ModelFiles, checkpoint: Checkpoint | None) -> Classifier:
-    adapter = files.json("adapter_config.json")
+    adapter = files.json(ADAPTER_CONFIG)
     base = files
     if adapter and not (files.find("config.json") and _has_weights(files)):
         base = ModelFiles(adapter["base_model_name_or_path"])

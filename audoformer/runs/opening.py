@@ -12,7 +12,7 @@ from torch import Tensor
 from audoformer.data.class_files import read_class_names
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.encoders.libraries import open_classifier
-from audoformer.encoders.model_files import loading
+from audoformer.encoders.model_files import ADAPTER_CONFIG, loading
 from audoformer.encoders.splitting import as_backbone, as_model
 from audoformer.errors import InputError
 from audoformer.model.backbone import Backbone
@@ -111,7 +111,7 @@ def model_folder(model: Any) -> Path | None:
     if not _is_named(model) or not (root := Path(model).expanduser()).is_dir():
         return None
     for folder in (root, root / "adapted"):
-        if (folder / CONFIG).is_file() or (folder / "adapter_config.json").is_file():
+        if (folder / CONFIG).is_file() or (folder / ADAPTER_CONFIG).is_file():
             return folder
     hint = f" Did you mean {root / 'source'}?" if (root / "source" / CONFIG).is_file() else ""
     raise InputError(f"{model} holds no model: it has no {CONFIG}.{hint}")
