@@ -10,7 +10,7 @@ _ENOUGH = 4.0  # images of a class, for about two thirds of full evidence
 _COVERAGE_POWER = 8  # a head that is free of its anchor harms every missing class, so few may be missing
 _LEAD = 1.0  # in logits, by which a changed label beats the class that it replaces
 _SOFT_LEAD = 0.5  # and by which any label beats the next class in the graph's probs
-_SMOOTHING = 0.1
+_SMOOTHING = 0.1  # of the free targets, as in the source stage
 
 
 def covered_share(counts: Tensor) -> float:

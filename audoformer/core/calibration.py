@@ -8,7 +8,7 @@ from audoformer.core.graph import Graph
 
 _CAUTION = 1.1  # a power on the estimate, since none of its parts sees a whole group with the wrong name
 _WIDEST_SCALE = 8.0  # on the logits, up or down
-_BISECTIONS = 14
+_BISECTIONS = 14  # which fix the scale to 0.03%
 _SAMPLE = 4000  # rows, which fix a mean confidence to within a point
 
 

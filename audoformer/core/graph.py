@@ -11,7 +11,7 @@ from audoformer_kernels.knn.graph import nearest_others
 
 _AXES = 256  # the others hold little but noise, and would slow the search
 _ONE_SIDED = 0.2  # the weight of a neighbour that does not return the favour
-_SPREADING_STEPS = 8
+_SPREADING_STEPS = 8  # more reach across classes, in all but large targets
 
 
 class Projection(NamedTuple):
@@ -74,7 +74,8 @@ class Graph:
         own = pull.mean() * (1 - share) / share
         weights, kept, spread = self.weights / (pull + own), probs * own / (pull + own), probs
         for _ in range(_SPREADING_STEPS):
-            spread = kept + F.embedding_bag(self.neighbours, spread, mode="sum", per_sample_weights=weights)
+            spread = F.embedding_bag(self.neighbours, spread, mode="sum", per_sample_weights=weights)
+            spread += kept
         return spread
 
     def agreement(self, labels: Tensor) -> float:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_ITERATIONS = 25
+_ITERATIONS = 25  # enough for the predictions to settle
 _RIDGE = 0.1  # of the embeddings' mean variance
 _FLOOR = 0.01  # of their mean square, for embeddings that hardly vary
 _ANCHORED_FLOOR = 3.0  # the same, under a full anchor

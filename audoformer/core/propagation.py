@@ -10,11 +10,13 @@ from audoformer.core.graph import Graph
 _SHARPENING = 2.0  # on the model's logits, so that its sure images outweigh its unsure ones
 _CAUTIOUS_SPREAD = 0.7  # the share of an image's probs that comes from its neighbours
 _SPREAD = 0.85  # the same, while clustering
+_DOUBTFUL_SPREAD = 0.5  # the same, where the clusters are not trusted, nor then the neighbours
+_OWN_VOTE = 0.15  # the model's own share of a blend, which keeps its sure images from unsure clusters
 _ROUNDS = 4  # of clustering; with more, clusters drift away from their names
 _TRUST = 0.15  # the weight of logits whose predictions ignore the graph
 _CENTROID_WEIGHT = 40.0  # turns a cosine to a centroid into a logit
 _BALANCING = 0.5  # 1 would force the prior, and 0 ignore it
-_BALANCING_STEPS = 10
+_BALANCING_STEPS = 10  # each halves the distance to the fixed point
 _STANDARD_SPREAD = 3.0  # the standard deviation that debiased logits are given
 _EXCHANGES = 0.08  # the share of exchanged labels at which clusters get half the weight,
 _EXCHANGES_PER_BIAS = 0.35  # and how it grows with the model's bias, which is a sign of its errors
@@ -70,7 +72,8 @@ def blended_probs(
         debiased = _towards(prior, _SHARPENING * logits + prior.log())
     allowed = _EXCHANGES + _EXCHANGES_PER_BIAS * misplaced_share(logits.argmax(dim=1), prior)
     trust = 1 / (1 + (_exchanged_share(cautious_probs(graph, logits, given), clustered) / allowed) ** 2)
-    return _spread(graph, debiased, _CAUTIOUS_SPREAD, given).lerp(clustered, trust), trust
+    blended = _spread(graph, debiased, _DOUBTFUL_SPREAD, given).lerp(clustered, trust)
+    return blended.lerp(unaided_probs(logits, prior, given), _OWN_VOTE), trust
 
 
 def fits_uniform_prior(graph: Graph, logits: Tensor, clustered: Tensor | None = None) -> bool:
