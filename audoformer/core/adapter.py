@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, Self
 
@@ -194,8 +195,7 @@ class Adapter:
             if not (rows["labels"] >= 0).any():
                 del rows["labels"]
             with _in_fp32(rows["logits"].device):
-                self._fit = _fit_once(self._fitter, Evidence(**rows))
-            self._fitter.state.clear()
+                self._fit = _fit_once(replace(self._fitter, state={}), Evidence(**rows))
             self._rows = memory.bounded(self._rows)
         return self._fit
 

@@ -23,9 +23,9 @@ class Evidence(NamedTuple):
 
     @property
     def spaces(self) -> list[Tensor]:
-        return (
-            [self.embeddings] if self.guide_embeddings is None else [self.embeddings, self.guide_embeddings]
-        )
+        """The model's embeddings, and the guide's. Where it gave none, its logits stand in for them."""
+        second = self.guide_logits if self.guide_embeddings is None else self.guide_embeddings
+        return [self.embeddings] if second is None else [self.embeddings, second]
 
     def present(self) -> dict[str, Tensor]:
         return {name: part for name, part in self._asdict().items() if part is not None}

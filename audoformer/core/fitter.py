@@ -63,21 +63,18 @@ class Fitter:
 
         `classify` gives the model's present logits for the remembered embeddings, once its head has changed.
         """
-        state = self.state
+        state, start = self.state, evidence
         if "trust" not in state:
-            self._decide(evidence)
+            start = self._with_earlier_gains(evidence, reach)
+            self._decide(start)
         known, labeller = self._known, self._labeller
         spaces, space_weights = weighted_spaces(evidence.spaces, self._trust.embeddings)
-        labelling = labeller(
-            evidence,
-            labels,
-            reach,
-            logits=state["own_factor"] * evidence.logits + state["advice"] if "advice" in state else None,
-            spaces=spaces,
-            space_weights=space_weights,
-            weights=known.float(),
-            calibrated=calibrated,
-        )
+        sources: dict[str, Any] = {"spaces": spaces, "space_weights": space_weights, "weights": known.float()}
+        if "advice" in state:
+            sources["logits"] = state["own_factor"] * start.logits + state["advice"]
+        if labels is None and "probe_votes" in state:
+            labels = _outvoted(self._labeller(start, None, reach, **sources), state["probe_votes"])
+        labelling = labeller(start, labels, reach, calibrated=calibrated, **sources)
         state.update({_LABELLER + name: part for name, part in labeller.state.items()})
         state.update(
             labels=labelling.labels.where(known, -1),
@@ -85,7 +82,7 @@ class Fitter:
             freedom=evidence.logits.new_tensor(labelling.freedom),
         )
         if self.memory is not None:
-            head = self._head_with_memory(self.memory, evidence, reach, classify)
+            head = _fit_to(self._remembered(evidence, classify), self._rows(evidence), reach=reach)
             labelling = labelling._replace(head=head._replace(scale=labelling.head.scale))
         return labelling._replace(labels=state["labels"])
 
@@ -130,7 +127,9 @@ class Fitter:
         detector = (
             unknown.fit_detector(after.embeddings, after.logits, scores, self.seed) if self.unknown else None
         )
-        return Findings(self.state["labels"], scores, findings, warnings, detector, self._remember(evidence))
+        kept = memory.bounded(memory.joined(self.memory, self._rows(evidence), self.seed))
+        kept = {name: part.cpu().contiguous() for name, part in kept.items()}
+        return Findings(self.state["labels"], scores, findings, warnings, detector, kept)
 
     @property
     def _labeller(self) -> Labeller:
@@ -145,62 +144,73 @@ class Fitter:
     def _known(self) -> Tensor:
         return self.state["unknown_scores"] <= (unknown.THRESHOLD if self.unknown else torch.inf)
 
+    def _with_earlier_gains(self, evidence: Evidence, reach: Tensor | None) -> Evidence:
+        """The original model's logits, as the head of the earlier runs would give them."""
+        if self.memory is None:
+            return evidence
+        memory.check_fits(self.memory, Evidence(evidence.embeddings, evidence.logits).present())
+        head = _fit_to(self._remembered(evidence, None), reach=reach)
+        return evidence._replace(logits=head.apply(evidence.embeddings, evidence.logits))
+
     def _decide(self, evidence: Evidence) -> None:
         """Only the unadapted model can be weighed: training makes it agree with the others."""
-        if self.memory is not None:
-            memory.check_fits(self.memory, Evidence(evidence.embeddings, evidence.logits).present())
         survey = Survey(evidence, self.neighbours, self.knn_backend, self.seed)
         trust = guide.weigh(survey)
         logits = guide.combined(survey.nodes, *guide.factors(survey.nodes, trust.logits))
         scores = unknown.stranger_scores(survey.graph(trust.embeddings), logits)
-        scores = survey.to_rows(scores, trust.embeddings).where(evidence.given < 0, 0.0)
-        self.state["unknown_scores"] = scores
-        rows = self._known.nonzero()[:, 0]
+        self.state["unknown_scores"] = survey.to_rows(scores, trust.embeddings).where(evidence.given < 0, 0.0)
         if any(trust) or (evidence.given >= 0).any():
-            if len(rows) < len(scores):
-                survey = Survey(evidence.rows(rows), self.neighbours, self.knn_backend, self.seed)
+            if not self._known.all():
+                survey = Survey(evidence.rows(self._known), self.neighbours, self.knn_backend, self.seed)
                 trust = guide.weigh(survey)
-            own, guides = guide.factors(survey.nodes, trust.logits)
-            advice = guide.combined(evidence, 0.0, guides)
-            logits = guide.combined(survey.nodes, own, guides)
-            advice[rows] += survey.to_rows(_improved(survey, trust, logits) - logits, trust.embeddings)
-            offsets = (own * evidence.logits + advice).mean(dim=1, keepdim=True)
-            self.state.update(own_factor=scores.new_tensor(own), advice=advice - offsets)
+            self._advise(evidence, survey, trust)
         self.state["trust"] = scores.new_tensor(trust)
 
-    def _head_with_memory(
-        self,
-        earlier: Memory,
-        evidence: Evidence,
-        reach: Tensor | None,
-        classify: Callable[[Tensor], Tensor] | None,
-    ) -> HeadUpdate:
-        """The head that also gives the remembered images what it gave them then."""
-        old = {name: part.to(evidence.logits.device) for name, part in earlier.items()}
-        embeddings = torch.cat([old["embeddings"], evidence.embeddings])
-        logits = torch.cat(
-            [old["logits"] if classify is None else classify(old["embeddings"]), evidence.logits]
-        )
-        targets = torch.cat([old["targets"], self.state["targets"]])
-        freedom = float(old["freedom"].max().maximum(self.state["freedom"]))
-        return fit_head(embeddings, logits, targets, reach, targets.any(dim=1).float(), 1 - freedom)
+    def _advise(self, evidence: Evidence, survey: Survey, trust: guide.Trust) -> None:
+        """Stores what the guide and the true labels add to the model's logits. `survey` has no strangers."""
+        graph, given, known = survey.graph(trust.embeddings), survey.nodes.given, self._known
+        own, guides = guide.factors(survey.nodes, trust.logits)
+        logits = combined = guide.combined(survey.nodes, own, guides)
 
-    def _remember(self, evidence: Evidence) -> Memory:
-        rows = {
+        def for_rows(values: Tensor) -> Tensor:
+            return torch.zeros_like(evidence.logits).index_put(
+                (known,), survey.to_rows(values, trust.embeddings)
+            )
+
+        if (given >= 0).any():
+            logits = few_labels.corrected(graph, logits, given)
+            self.state["probe_votes"] = for_rows(few_labels.probe_votes(graph, logits, given))
+        if trust.embeddings and not trust.logits:
+            logits = with_named_clusters(survey, trust.embeddings, logits)
+        advised = guide.centred(guide.combined(evidence, own, guides) + for_rows(logits - combined))
+        self.state.update(own_factor=logits.new_tensor(own), advice=advised - own * evidence.logits)
+
+    def _rows(self, evidence: Evidence) -> dict[str, Tensor]:
+        """What is remembered of each image. A stranger's targets are all 0."""
+        return {
             "embeddings": evidence.embeddings,
             "logits": evidence.logits,
             "labels": evidence.given,
             "targets": self.state["targets"],
             "freedom": self.state["freedom"].expand(len(evidence.logits)),
         }
-        kept = memory.bounded(memory.joined(self.memory, rows, self.seed))
-        return {name: part.cpu().contiguous() for name, part in kept.items()}
+
+    def _remembered(self, evidence: Evidence, classify: Callable[[Tensor], Tensor] | None) -> Memory:
+        rows = {name: part.to(evidence.logits.device) for name, part in (self.memory or {}).items()}
+        return rows if classify is None else rows | {"logits": classify(rows["embeddings"])}
 
 
-def _improved(survey: Survey, trust: guide.Trust, logits: Tensor) -> Tensor:
-    """The nodes' logits, with what the true labels and a nameless guide's clusters add to them."""
-    if (survey.nodes.given >= 0).any():
-        logits = few_labels.corrected(survey.graph(trust.embeddings), logits, survey.nodes.given)
-    if trust.embeddings and not trust.logits:
-        logits = with_named_clusters(survey, trust.embeddings, logits)
-    return logits
+def _outvoted(labelling: Labelling, votes: Tensor) -> Tensor:
+    """The labels, once `votes` are added to their probs. A model that kept its own labels is sure of them."""
+    labels = labelling.labels[:, None]
+    sure = torch.zeros_like(votes).scatter_(1, labels, 1.0)
+    probs = labelling.probs.where(labelling.probs.argmax(dim=1, keepdim=True) == labels, sure)
+    return (probs + votes).argmax(dim=1)
+
+
+def _fit_to(*parts: dict[str, Tensor], reach: Tensor | None) -> HeadUpdate:
+    """The head that gives all these rows their targets, as free of its anchor as any of their runs was."""
+    embeddings, logits, targets, freedom = (
+        torch.cat([part[name] for part in parts]) for name in ("embeddings", "logits", "targets", "freedom")
+    )
+    return fit_head(embeddings, logits, targets, reach, targets.any(dim=1).float(), 1 - float(freedom.max()))

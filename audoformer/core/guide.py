@@ -17,12 +17,15 @@ from audoformer.core.propagation import clustered_probs
 from audoformer.core.survey import Survey
 
 _GUIDE_SPREAD = 2.5  # the standard deviation of the combined logits, where the guide has all the weight
-_NAMES_FIT = 0.5, 0.85  # `_fit_of_names` from which a guide's names are believed at all, and in full
+_NAMES_FIT = 0.6, 0.85  # `_fit_of_names` from which a guide's names are believed at all, and in full
+_DEBIASING = 0.9  # of each class's mean logit; the rest still tells of a target that has one class
 _LABELS_TO_VOUCH = 10  # true labels that can overrule that test
 _RELEVANT = (
     0.25,
     0.5,
 )  # a space's coherence, as a share of the other's, from which it counts at all, and in full
+_STANDS_IN = 0.4, 0.65  # the weights from which a guide's logits serve as its embeddings at all, and in full
+_STAND_IN = 0.8  # and their share of the graph then
 _NEGLIGIBLE = 0.05  # a smaller weight is none
 _PERFECT = 1.01  # just over the highest coherence, so that no weight is infinite
 _MATCHING_SHARPNESS = 20.0  # on scores of unit spread: near enough to a one-to-one matching
@@ -37,16 +40,16 @@ class Trust(NamedTuple):
 
 
 def weigh(survey: Survey) -> Trust:
-    nodes, of_logits, of_embeddings = survey.nodes, 0.0, 0.0
+    nodes, of_logits = survey.nodes, 0.0
     if nodes.guide_logits is not None:
         graph = survey.graph(0.0 if nodes.guide_embeddings is None else 0.5)
         own, guides = (_coherence(graph, logits) for logits in (nodes.logits, nodes.guide_logits))
         guides *= _belief_in_names(nodes.logits, nodes.guide_logits, nodes.given)
         of_logits = _share(*(coherence / math.sqrt(_PERFECT - coherence) for coherence in (own, guides)))
-    if nodes.guide_embeddings is not None:
-        logits = centred(combined(nodes, *factors(nodes, of_logits)))
-        of_embeddings = _share(*_qualities([survey.graph(0.0), survey.graph(1.0)], logits))
-    return Trust(of_logits, of_embeddings)
+    if nodes.guide_embeddings is None:  # any logits are coherent in their own space, so it cannot be tested
+        return Trust(of_logits, _STAND_IN * _ramp(of_logits, *_STANDS_IN))
+    logits = centred(combined(nodes, *factors(nodes, of_logits)))
+    return Trust(of_logits, _share(*_qualities([survey.graph(0.0), survey.graph(1.0)], logits)))
 
 
 def factors(evidence: Evidence, weight: float) -> tuple[float, float]:
@@ -94,7 +97,8 @@ def _belief_in_names(logits: Tensor, guide_logits: Tensor, given: Tensor) -> flo
 def _fit_of_names(logits: Tensor, guide_logits: Tensor) -> float:
     """The model's support for the guide's groups under their own names, as a share of that under the best."""
     groups = F.one_hot(guide_logits.argmax(dim=1), logits.shape[1]).to(logits)
-    support = groups.T @ centred(logits)
+    debiased = centred(logits - _DEBIASING * logits.mean(dim=0))
+    support = groups.T @ debiased / groups.sum(dim=0).clamp(min=1).sqrt()[:, None]
     best = support.gather(1, matching(support)[:, None]).sum()
     return float(support.trace() / best) if best > 0 else 1.0
 

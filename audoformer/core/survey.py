@@ -30,9 +30,8 @@ class Survey:
         }
         self.nodes = Evidence(**pooled, labels=self._copies.label(sample.given))
         self._graphs = {(0.0, neighbours): graph}
-        self._projections = [Projection(graph.points, graph.whitened)]
-        if self.nodes.guide_embeddings is not None:
-            self._projections.append(on_principal_axes(self.nodes.guide_embeddings))
+        guides = map(on_principal_axes, self.nodes.spaces[1:])
+        self._projections = [Projection(graph.points, graph.whitened), *guides]
 
     def graph(self, guide_share: float, neighbours: int | None = None) -> Graph:
         key = guide_share, neighbours or self._neighbours

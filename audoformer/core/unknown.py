@@ -24,7 +24,7 @@ _MEMBER = 0.6  # the likeness from which an image joins its class's centroid
 _GROWING_ROUNDS = 4
 _RUNNER_UP = 0.5  # the weight of the next class: an image between two classes is doubtful, not strange
 _BARS = 0.55, 0.5, 0.45, 0.4, 0.35, 0.3  # the familiarities under which a group of strangers is looked for
-_LOWEST_BAR = 0.22  # under this, an image is a stranger even on its own
+_LOWEST_BAR = 0.12  # under this, an image is a stranger even on its own
 _APART = 0.88  # the coherence of "stranger or not" from which they are a group
 _MANY = 0.45  # times the bar: a share of the images that the known classes' tails do not reach
 _GAP = 0.1  # half the width of the band around a bar
@@ -32,8 +32,8 @@ _SPARSE = 0.6  # the band is a gap if it holds under this share of the number of
 _SOFTNESS = 0.1  # of the step from known to strange, in familiarity
 
 _TEMPERATURE = 0.05  # of the detector's vote, in cosine
-_LONELY = 0.02  # the quantile of the known images' similarities under which no exemplar is near
-_FAINT = 0.75  # a top logit under this share of the usual one makes such an image a stranger
+_LONELY = 0.5  # the quantile of the known images' similarities under which no exemplar is near
+_FAINT = 0.6  # a top logit under this share of the usual one makes such an image a stranger
 _ROWS_AT_ONCE = 4096
 
 

@@ -1,0 +1,38 @@
+"""A few true labels are kept, and reach the images that are like them."""
+
+import torch
+
+from audoformer import Adapter
+from tests.core.seen_by import accuracy, real, target
+
+
+def fit(task, labelled):
+    return Adapter().fit(task.embeddings, task.logits, labels=task.labels.where(labelled, -1))
+
+
+def test_two_labels_a_class_mend_classes_that_the_model_has_exchanged():
+    task = target(noise=1.0, error=0.5)
+    task = task._replace(logits=task.logits[:, [1, 0, 2, 3, 4]])
+    assert accuracy(fit(task, torch.arange(200) < 0).labels_, task.labels) < 0.65
+    adapter = fit(task, torch.arange(200) < 10)
+    assert accuracy(adapter.labels_, task.labels) > 0.95
+    assert accuracy(adapter.predict(task.embeddings, task.logits), task.labels) > 0.95
+
+
+def test_labels_of_one_class_do_not_swallow_the_others():
+    task = target(noise=1.5, error=1.0)
+    alone = accuracy(fit(task, torch.arange(200) < 0).labels_, task.labels)
+    assert accuracy(fit(task, task.labels == 0).labels_, task.labels) >= alone - 0.01
+
+
+def test_a_given_label_is_kept_against_all_other_evidence():
+    task = target(noise=1.0, error=0.3).only_classes([0, 1, 2])
+    labels = torch.full((200,), -1).index_fill(0, torch.tensor([0, 4]), 2)  # a sure 0, and a stranger
+    adapter = Adapter(unknown=True).fit(task.embeddings, task.logits, **task.guide, labels=labels)
+    assert adapter.labels_[[0, 4]].tolist() == adapter.probabilities_[[0, 4]].argmax(dim=1).tolist() == [2, 2]
+
+
+def test_thirty_labels_rescue_the_aerial_views():
+    task = real("aerial-near-far")
+    labelled = torch.randperm(490, generator=torch.Generator().manual_seed(0)) < 30
+    assert accuracy(fit(task, labelled).labels_[~labelled], task.labels[~labelled]) > 0.6

@@ -1,0 +1,86 @@
+"""A guide helps as far as it is good, and a useless one does no harm."""
+
+import pytest
+import torch
+
+from audoformer import Adapter
+from audoformer.core.guide import matching
+from tests.core.seen_by import accuracy, real, target
+
+TASK = target(noise=2.5)
+
+
+def fit(task, **evidence):
+    return Adapter().fit(task.embeddings, task.logits, **evidence)
+
+
+def test_the_better_model_gets_the_weight_whichever_is_the_guide():
+    swapped = TASK._replace(embeddings=TASK.guide_embeddings, logits=TASK.guide_logits)
+    guided = fit(TASK, **TASK.guide)
+    misguided = fit(swapped, guide_embeddings=TASK.embeddings, guide_logits=TASK.logits)
+    assert guided.health_["evidence"]["guide_weight"] > 0.7
+    assert misguided.health_["evidence"]["guide_weight"] < 0.3
+    for adapter in (guided, misguided):
+        assert accuracy(adapter.labels_, TASK.labels) >= accuracy(TASK.guide_logits, TASK.labels) - 0.015
+
+
+def test_the_scale_of_a_guide_s_logits_makes_no_difference():
+    cosines = TASK.guide | {"guide_logits": TASK.guide_logits / 100 + 0.2}
+    torch.testing.assert_close(
+        fit(TASK, **cosines).probabilities_, fit(TASK, **TASK.guide).probabilities_, atol=1e-3, rtol=0
+    )
+
+
+def test_a_guide_of_noise_changes_nothing():
+    task, noise = target(noise=1.5), torch.randn(200, 37, generator=torch.Generator().manual_seed(0))
+    adapter = fit(task, guide_embeddings=noise[:, 5:], guide_logits=noise[:, :5])
+    assert torch.equal(adapter.probabilities_, fit(task).probabilities_)
+    assert any("guide's predictions were not used" in warning for warning in adapter.warnings_)
+
+
+def test_wrong_names_are_dropped_and_the_embeddings_kept():
+    adapter = fit(TASK, **TASK.guide | {"guide_logits": TASK.guide_logits.roll(1, dims=1)})
+    assert adapter.health_["evidence"]["guide_weight"] == 0
+    assert accuracy(adapter.labels_, TASK.labels) > accuracy(fit(TASK).labels_, TASK.labels)
+
+
+def test_true_labels_show_that_the_wrong_names_are_the_model_s():
+    task = TASK._replace(logits=TASK.logits.roll(1, dims=1))
+    adapter = fit(task, **task.guide, labels=task.labels.where(torch.arange(200) < 15, -1))
+    assert adapter.health_["evidence"]["guide_weight"] > 0.7
+    assert accuracy(adapter.labels_, task.labels) > 0.95
+
+
+def test_logits_may_come_without_embeddings():
+    labels = fit(TASK, guide_logits=TASK.guide_logits).labels_
+    assert accuracy(labels, TASK.labels) >= accuracy(TASK.guide_logits, TASK.labels) - 0.015
+
+
+def test_images_beyond_the_sample_are_guided_too(monkeypatch):
+    monkeypatch.setattr("audoformer.core.memory._LEAST_ROWS", 110)
+    assert accuracy(fit(TASK, guide_embeddings=TASK.guide_embeddings).labels_, TASK.labels) > 0.97
+
+
+def test_matching_gives_a_contested_column_to_the_row_that_needs_it():
+    assert matching(torch.tensor([[5.0, 4.0, 0.0], [4.0, 0.0, 0.0], [3.0, 0.0, 2.0]])).tolist() == [1, 0, 2]
+
+
+@pytest.mark.parametrize("name", ["photo-sketch", "webcam-amazon", "aerial-near-far"])
+def test_on_real_images_the_labels_keep_up_with_the_guide(name):
+    task = real(name)
+    both = accuracy(fit(task, **task.guide).labels_, task.labels)
+    assert both >= accuracy(task.guide_logits, task.labels) - 0.015
+
+
+def test_the_sketches_need_no_class_names():
+    task = real("photo-sketch")
+    assert accuracy(fit(task, guide_embeddings=task.guide_embeddings).labels_, task.labels) >= 0.85
+
+
+def test_the_head_learns_what_the_guide_knows_of_sketches():
+    seen, unseen = (real("photo-sketch").rows(slice(start, None, 2)) for start in (0, 1))
+    alone, guided = (
+        accuracy(fit(seen, **guide).predict(unseen.embeddings, unseen.logits), unseen.labels)
+        for guide in ({}, seen.guide)
+    )
+    assert guided >= alone + 0.2
