@@ -8,6 +8,7 @@ figure is a mean over seeds, is printed, and replaces its row in results/evidenc
 
 import csv
 import sys
+import warnings
 from collections import defaultdict
 from itertools import permutations
 from pathlib import Path
@@ -21,7 +22,7 @@ from audoformer.core.evidence import Evidence
 from audoformer.core.fitter import Fitter
 from audoformer.core.labelling import NEIGHBOURS
 from audoformer.core.outputs import Outputs
-from benchmarks.tasks import DOMAINS, stored, transfer
+from benchmarks.tasks import DOMAINS, encoded, stored, transfer
 
 RESULTS = Path(__file__).parent / "results" / "evidence.csv"
 SEEDS = range(3)
@@ -122,12 +123,22 @@ def unknown(tasks, folder):
 
 def open_set(tasks, folder):
     """Office-31: the first ten classes are known, the last eleven are strangers, the rest are left out."""
-    for source, target in permutations(DOMAINS["office31"], 2):
+    domains = [name for name in DOMAINS["office31"] if Path(folder, f"vit-{name}.safetensors").exists()]
+    for source, target in permutations(domains, 2):
         task = transfer(folder, "vit", source, target, known=tuple(range(10)))
         task = task.rows((task.labels >= 0) | (transfer(folder, "vit", source, target).labels >= 20))
         known = task.rows(task.labels >= 0)
         yield task, "H", h_score(fitted(task, True).labels_, task.labels)
         yield task, "cost", score(known) - score(known, unknown=True)
+
+
+def office31(tasks, folder):
+    for task in encoded(folder, ["vit"], ["office31"]):
+        if task.guide_logits is not None:
+            yield task, "model", accuracy(task.logits, task.labels)
+            yield task, "guide", accuracy(task.guide_logits, task.labels)
+            yield task, "adapted", score(task)
+            yield task, "both", score(task, **task.guide)
 
 
 def stream(tasks, folder):
@@ -167,7 +178,7 @@ def chain(tasks, folder):
         yield name, "second, one fit", head_score(fitted(second), second)
 
 
-PARTS = {part.__name__: part for part in (guide, labels, unknown, open_set, stream, chain)}
+PARTS = {part.__name__: part for part in (guide, labels, unknown, open_set, office31, stream, chain)}
 
 
 def measure(part, tasks, folder):
@@ -185,6 +196,7 @@ def measure(part, tasks, folder):
 
 
 def main(stored_folder, folder, *parts):
+    warnings.filterwarnings("ignore", "The number of unique classes")  # 30 labels for 31 classes
     tasks = stored(stored_folder) + [transfer(folder, *each) for each in TRANSFERS]
     for part in parts or PARTS:
         rows = measure(part, tasks, folder)

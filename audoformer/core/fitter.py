@@ -5,6 +5,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from audoformer.core.survey import Survey, weighted_spaces
 from audoformer.core.unknown import Detector
 
 _LABELLER = "labeller."
+_ANCHORED_WEIGHT = 0.1  # of a row whose run was too small or partial to free the head, beside one that did
 _MANY_STRANGERS = 0.15  # the share of the images at which a run without `unknown` warns
 
 
@@ -68,13 +70,9 @@ class Fitter:
             start = self._with_earlier_gains(evidence, reach)
             self._decide(start)
         known, labeller = self._known, self._labeller
-        spaces, space_weights = weighted_spaces(evidence.spaces, self._trust.embeddings)
-        sources: dict[str, Any] = {"spaces": spaces, "space_weights": space_weights, "weights": known.float()}
-        if "advice" in state:
-            sources["logits"] = state["own_factor"] * start.logits + state["advice"]
         if labels is None and "probe_votes" in state:
-            labels = _outvoted(self._labeller(start, None, reach, **sources), state["probe_votes"])
-        labelling = labeller(start, labels, reach, calibrated=calibrated, **sources)
+            labels = _outvoted(self._label(self._labeller, start, None, reach, False), state["probe_votes"])
+        labelling = self._label(labeller, start, labels, reach, calibrated)
         state.update({_LABELLER + name: part for name, part in labeller.state.items()})
         state.update(
             labels=labelling.labels.where(known, -1),
@@ -143,6 +141,45 @@ class Fitter:
     @property
     def _known(self) -> Tensor:
         return self.state["unknown_scores"] <= (unknown.THRESHOLD if self.unknown else torch.inf)
+
+    def _advised(self, evidence: Evidence) -> Tensor:
+        """The model's logits, with what the guide and the true labels add to them."""
+        if "advice" not in self.state:
+            return evidence.logits
+        return self.state["own_factor"] * evidence.logits + self.state["advice"]
+
+    def _label(
+        self,
+        labeller: Labeller,
+        evidence: Evidence,
+        labels: Tensor | None,
+        reach: Tensor | None,
+        calibrated: bool,
+    ) -> Labelling:
+        first = not labeller.state
+        spaces, space_weights = weighted_spaces(evidence.spaces, self._trust.embeddings)
+        label = partial(
+            labeller,
+            evidence,
+            labels,
+            reach,
+            logits=self._advised(evidence),
+            spaces=spaces,
+            space_weights=space_weights,
+            weights=self._known.float(),
+            calibrated=calibrated,
+        )
+        labelling = label()
+        # A guide's sharp logits pass for those of a model in its own domain, but the graph still mends them.
+        if (
+            first
+            and labels is None
+            and self._trust.logits
+            and labeller.state.pop("settled", None) is not None
+        ):
+            labeller.state.pop("settled_probs", None)
+            return label()
+        return labelling
 
     def _with_earlier_gains(self, evidence: Evidence, reach: Tensor | None) -> Evidence:
         """The original model's logits, as the head of the earlier runs would give them."""
@@ -213,4 +250,5 @@ def _fit_to(*parts: dict[str, Tensor], reach: Tensor | None) -> HeadUpdate:
     embeddings, logits, targets, freedom = (
         torch.cat([part[name] for part in parts]) for name in ("embeddings", "logits", "targets", "freedom")
     )
-    return fit_head(embeddings, logits, targets, reach, targets.any(dim=1).float(), 1 - float(freedom.max()))
+    weights = targets.any(dim=1) * freedom.clamp(min=_ANCHORED_WEIGHT)
+    return fit_head(embeddings, logits, targets, reach, weights, 1 - float(freedom.max()))

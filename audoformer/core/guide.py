@@ -5,7 +5,6 @@ graph, and the better of two spaces is the one in which the classes come apart. 
 speaks of the same classes as the model, so that is tested first.
 """
 
-import math
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -45,7 +44,7 @@ def weigh(survey: Survey) -> Trust:
         graph = survey.graph(0.0 if nodes.guide_embeddings is None else 0.5)
         own, guides = (_coherence(graph, logits) for logits in (nodes.logits, nodes.guide_logits))
         guides *= _belief_in_names(nodes.logits, nodes.guide_logits, nodes.given)
-        of_logits = _share(*(coherence / math.sqrt(_PERFECT - coherence) for coherence in (own, guides)))
+        of_logits = _share(own / (_PERFECT - own), guides / (_PERFECT - guides))
     if nodes.guide_embeddings is None:  # any logits are coherent in their own space, so it cannot be tested
         return Trust(of_logits, _STAND_IN * _ramp(of_logits, *_STANDS_IN))
     logits = centred(combined(nodes, *factors(nodes, of_logits)))

@@ -84,7 +84,7 @@ def test_later_weeks_keep_what_a_guide_taught_in_the_first(small_memory):
     assert taught > accuracy(unseen.logits, unseen.labels) + 0.2
     for seed in range(3, 9):
         images = target(each=60, seed=seed, error=3.0)
-        head, kept = week(images.rows(images.labels == seed % 2), kept)
+        head, kept = week(images.rows(images.labels // 2 == seed % 2), kept)
     assert accuracy(head.apply(unseen.embeddings, unseen.logits), unseen.labels) > taught - 0.05
     assert len(kept["embeddings"]) == 300
 
