@@ -125,7 +125,8 @@ class Fitter:
         detector = (
             unknown.fit_detector(after.embeddings, after.logits, scores, self.seed) if self.unknown else None
         )
-        kept = memory.bounded(memory.joined(self.memory, self._rows(evidence), self.seed))
+        weight = max(float(self.state["freedom"]), _ANCHORED_WEIGHT)
+        kept = memory.bounded(memory.joined(self.memory, self._rows(evidence), self.seed, weight))
         kept = {name: part.cpu().contiguous() for name, part in kept.items()}
         return Findings(self.state["labels"], scores, findings, warnings, detector, kept)
 

@@ -18,20 +18,20 @@ def capacity(classes: int) -> int:
     return max(_LEAST_ROWS, _ROWS_A_CLASS * classes)
 
 
-def lots(labels: Tensor, seed: int) -> Tensor:
-    """A random number for each image, and a lower one for each that has a true label."""
+def lots(labels: Tensor, seed: int, weight: float = 1.0) -> Tensor:
+    """A random number for each image: the lower for a greater `weight`, and below 0 with a true label."""
     drawn = torch.rand(len(labels), generator=torch.Generator().manual_seed(seed))
-    return drawn.to(labels.device) - (labels >= 0).float()
+    return 1 - drawn.to(labels.device) ** (1 / weight) - (labels >= 0).float()
 
 
-def joined(memory: Memory | None, rows: dict[str, Tensor], seed: int) -> Memory:
+def joined(memory: Memory | None, rows: dict[str, Tensor], seed: int, weight: float = 1.0) -> Memory:
     """`memory` and then `rows`, which hold at least `embeddings`, `logits` and the true `labels`.
 
     Each row draws a lot, and `bounded` keeps the lowest. So the sample is even however the images are cut
-    into batches or sorted (reservoir sampling).
+    into batches or sorted (reservoir sampling), but for rows of less `weight`, which are kept less often.
     """
     seen, labels = 0 if memory is None else int(memory["seen"]), rows["labels"]
-    rows = rows | {"lots": lots(labels, hash((seed, seen)))}
+    rows = rows | {"lots": lots(labels, hash((seed, seen)), weight)}
     if memory is None:
         rows = {name: part.clone() for name, part in rows.items()}
     else:
