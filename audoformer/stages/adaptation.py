@@ -80,9 +80,7 @@ class AdaptationStage(Stage):
         """The default method starts again from the original model, with what earlier runs remembered."""
         self.lineage = lineage
         tied = self._adaptation is AudoFormerMethod and settings.refit and settings.pseudo_labels == "graph"
-        self.prepare(lineage.start(tied), settings)
-        if self.model is not lineage.parent:
-            self.inputs["parent_model"] = lineage.parent_digest
+        self.prepare(lineage.start(tied), settings, lineage.parent_digest)
 
     def require_suited(self, model: AudoFormer) -> None:
         settings = self.settings

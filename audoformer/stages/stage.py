@@ -62,11 +62,11 @@ class Stage(ABC):
         self.images = images
         self._seconds_opening = time.perf_counter() - self._started
 
-    def prepare(self, model: AudoFormer, settings: Settings) -> None:
-        """The last checks. Nothing has been written yet."""
+    def prepare(self, model: AudoFormer, settings: Settings, digest: str | None = None) -> None:
+        """The last checks; nothing has been written yet. `digest` is that of the model that the user gave."""
         self.model, self.settings = model, settings
         model.backbone.require_blocks(settings.train_blocks)
-        self.inputs = deciding(settings, self.job) | self.inputs | {"model": model_digest(model)}
+        self.inputs = deciding(settings, self.job) | self.inputs | {"model": digest or model_digest(model)}
         for warning in model.warnings:
             self.reporter.warn(warning)
         with self.reporter.relaying_warnings():

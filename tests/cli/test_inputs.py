@@ -143,6 +143,6 @@ def test_predict_writes_each_batch_before_it_computes_the_next(command, monkeypa
     monkeypatch.setattr(
         Runner, "outputs", lambda *given: (events.append("batch") or o for o in outputs(*given))
     )
-    monkeypatch.setattr("audoformer.runs.results.as_text", lambda cell: events.append("row") or cell)
+    monkeypatch.setattr("audoformer.runs.predictions.as_text", lambda cell: events.append("row") or cell)
     assert command("predict --model {model} --data {target}/mug --out {tmp}/p.csv --batch-size 4")[0] == 0
     assert events == ["batch", *["row"] * 4] * 3
