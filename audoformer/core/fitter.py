@@ -195,7 +195,7 @@ class Fitter:
         survey = Survey(evidence, self.neighbours, self.knn_backend, self.seed)
         trust = guide.weigh(survey)
         logits = guide.combined(survey.nodes, *guide.factors(survey.nodes, trust.logits))
-        scores = unknown.stranger_scores(survey.graph(trust.embeddings), logits)
+        scores = unknown.stranger_scores(survey.graph(trust.embeddings), logits, guided=trust.logits > 0)
         self.state["unknown_scores"] = survey.to_rows(scores, trust.embeddings).where(evidence.given < 0, 0.0)
         if any(trust) or (evidence.given >= 0).any():
             if not self._known.all():

@@ -24,7 +24,8 @@ _MEMBER = 0.6  # the likeness from which an image joins its class's centroid
 _GROWING_ROUNDS = 4
 _RUNNER_UP = 0.5  # the weight of the next class: an image between two classes is doubtful, not strange
 _BARS = 0.55, 0.5, 0.45, 0.4, 0.35, 0.3  # the familiarities under which a group of strangers is looked for
-_LOWEST_BAR = 0.0  # under this, an image is a stranger even on its own
+_LOWEST_BAR = 0.2  # under this, an image is a stranger even on its own
+_LOWEST_GUIDED_BAR = 0.0  # a guide scores low whatever its prompt describes badly, such as portraits
 _APART = 0.88  # the coherence of "stranger or not" from which they are a group
 _MANY = 0.45  # times the bar: a share of the images that the known classes' tails do not reach
 _GAP = 0.1  # half the width of the band around a bar
@@ -37,10 +38,11 @@ _FAINT = 0.6  # a top logit under this share of the usual one makes such an imag
 _ROWS_AT_ONCE = 4096
 
 
-def stranger_scores(graph: Graph, logits: Tensor) -> Tensor:
+def stranger_scores(graph: Graph, logits: Tensor, guided: bool) -> Tensor:
     """From 0 to 1. Over `THRESHOLD`, an image is taken for a stranger."""
     familiarity = _familiarity(graph, logits)
-    return ((_bar(graph, familiarity) - familiarity) / _SOFTNESS).sigmoid()
+    bar = _bar(graph, familiarity) or (_LOWEST_GUIDED_BAR if guided else _LOWEST_BAR)
+    return ((bar - familiarity) / _SOFTNESS).sigmoid()
 
 
 def _familiarity(graph: Graph, logits: Tensor) -> Tensor:
@@ -64,7 +66,7 @@ def _familiarity(graph: Graph, logits: Tensor) -> Tensor:
     return likeness[:, 0] + _RUNNER_UP * likeness[:, 1].clamp(min=0)
 
 
-def _bar(graph: Graph, familiarity: Tensor) -> float:
+def _bar(graph: Graph, familiarity: Tensor) -> float | None:
     """The highest under which the images keep to themselves, and are either many or beyond a gap."""
     for bar in _BARS:
         below = familiarity < bar
@@ -72,7 +74,7 @@ def _bar(graph: Graph, familiarity: Tensor) -> float:
         gap = ((familiarity - bar).abs() <= _GAP).sum() + 1 < _SPARSE * (familiarity < bar - _GAP).sum()
         if (many or gap) and graph.coherence(below.long()) > _APART:
             return bar
-    return _LOWEST_BAR
+    return None
 
 
 class Detector(NamedTuple):
