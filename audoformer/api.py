@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from audoformer.data.digits import write_digits
-from audoformer.data.image_set import ImageSet, Labels, Reading, is_location, locations_in, open_images
+from audoformer.data.image_set import ImageSet, Labels, Reading, locations_in, open_images
 from audoformer.errors import InputError
 from audoformer.methods import refuse_ignored, without_ignored
 from audoformer.model.network import AudoFormer
@@ -88,7 +88,7 @@ def train_source(
         quiet: print nothing.
         settings: `backbone` may also be a live module.
     """
-    module = _take_object(settings, "backbone")
+    module = _take_backbone(settings)
     chosen = choose(settings, config, "source")
     _require_apart(chosen.get("backbone"), out)
     pretrained = functools.cache(lambda: open_backbone(chosen, module))
@@ -120,9 +120,9 @@ def adapt(
         overwrite: replace a run that `out` holds.
         resume: go on from the last checkpoint in `out`, if there is one.
         quiet: print nothing.
-        settings: such as `epochs=0`, `guide` and `unknown`. `labels` may also be a `Dataset`.
+        settings: such as `epochs=0`, `guide` and `unknown`. `labels` takes all that `data` does.
     """
-    labelled = _take_object(settings, "labels", "a dataset")
+    labelled = _take_labels(settings)
     chosen = choose(settings, config, "adapt")
     refuse_ignored(resolve(chosen), given(settings))
     _require_apart(model, out)
@@ -150,7 +150,7 @@ def run(
 
     The other arguments are theirs.
     """
-    module, labelled = _take_object(settings, "backbone"), _take_object(settings, "labels", "a dataset")
+    module, labelled = _take_backbone(settings), _take_labels(settings)
     chosen = choose(settings, config, "source", "adapt") | {"classes": None}
     refuse_ignored(resolve(chosen), given(settings))
     if "classes" in given(settings):
@@ -282,13 +282,21 @@ def check(run: Location, *, more: int = 0, quiet: bool = False) -> Check:
     return check_run(stored, reporter)
 
 
-def _take_object(settings: dict[str, Setting], name: str, stand_in: str | None = None) -> object:
-    """Take a setting's value out, if it is a module or a dataset and so cannot be stored."""
-    value = settings.get(name)
-    if not (isinstance(value, nn.Module) or (hasattr(value, "__getitem__") and not is_location(value))):
+def _take_backbone(settings: dict[str, Setting]) -> nn.Module | None:
+    """A live module is taken out of the settings, which must be stored."""
+    module = settings.get("backbone")
+    if not isinstance(module, nn.Module):
         return None
-    settings[name] = stand_in
-    return value
+    del settings["backbone"]
+    return module
+
+
+def _take_labels(settings: dict[str, Setting]) -> object:
+    """Likewise a dataset or several locations, which leave their name behind."""
+    labelled = settings.get("labels")
+    if labelled is not None:
+        settings["labels"] = ", ".join(map(str, locations_in(labelled))) or "a dataset"
+    return labelled
 
 
 def _require_apart(model: Model | None, out: Location) -> None:

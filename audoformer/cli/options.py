@@ -81,6 +81,8 @@ def _parameter(name: str, jobs: tuple[Job, ...], defaults: Mapping[str, Any]) ->
         rich_help_panel=rules["group"],
     )
     # A setting with its own metavar takes words too, and is converted with the config file's values.
-    parsed = str if "metavar" in rules else kind
+    parsed: Any = str if "metavar" in rules else kind
+    if name == "labels":
+        parsed = list[str]  # as --data, it may be repeated
     annotation: Any = Annotated[parsed | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from audoformer.data.datasets import pixel_digest
+from audoformer.data.datasets import ITEM_DIGEST, pixel_digest
 from audoformer.data.decoding import FORMATS, Source
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError
@@ -102,6 +102,8 @@ def _digest_or_problem(
                 image.draft(None, (1, 1))  # a JPEG shows its damage at an eighth of the size too
             image.load()
             keep(image)
+            if ITEM_DIGEST in image.info:
+                return bytes.fromhex(image.info[ITEM_DIGEST])
             file.seek(0)
             return hashlib.file_digest(file, "sha256").digest()
     except Image.DecompressionBombError:

@@ -10,6 +10,9 @@ from audoformer.reporting import Reporter
 
 UNLABELLED = -1
 MAX_CLASSES = 100_000
+# What someone who labels images writes in place of a class, as `class_key` spells it.
+NO_CLASS = ("none", "noneofthese", "other", "unknown")
+CANNOT_TELL = ("", "?", "na", "n/a", "nan", "-")
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 

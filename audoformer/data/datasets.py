@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
@@ -18,6 +18,8 @@ from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError
 
 _ROUNDING = 2  # grey levels by which a normalised tensor may overshoot
+ITEM_DIGEST = "audoformer dataset item"
+_STAND_IN = 256
 _IMAGE_KEYS = ("image", "img", "pixel_values")
 _LABEL_KEYS = ("label", "labels", "target")
 
@@ -51,6 +53,14 @@ def dataset_items(dataset: Any, preprocessing: Callable[[], Preprocessing]) -> l
     if not 0 < len(dataset) <= MAX_IMAGES:
         raise InputError(f"A dataset must have from 1 to {MAX_IMAGES:,} images, not {len(dataset):,}.")
     return [DatasetItem(dataset, index, preprocessing) for index in range(len(dataset))]
+
+
+def item_picture(picture: Image.Image, digest: bytes) -> bytes:
+    """A small PNG that stands for a dataset's item where a list needs a file. It has the item's digest."""
+    picture.thumbnail((_STAND_IN, _STAND_IN))
+    (notes := PngImagePlugin.PngInfo()).add_text(ITEM_DIGEST, digest.hex())
+    picture.save(buffer := io.BytesIO(), "PNG", pnginfo=notes)
+    return buffer.getvalue()
 
 
 def pixel_digest(picture: Image.Image) -> bytes:

@@ -9,6 +9,13 @@ from torch import nn
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.model.architecture import Architecture
 
+MERGES_NAMES = "rows_of_one_name_are_one_class"
+
+
+def merging_mark(names: list[str]) -> dict[str, bool]:
+    """For an export's config. Elsewhere, two rows of one name are two classes, as ImageNet's cranes are."""
+    return {MERGES_NAMES: True} if len(set(names)) < len(names) else {}
+
 
 @dataclass(frozen=True)
 class Classifier:
@@ -25,6 +32,7 @@ class Classifier:
     guessed_pixels: bool = False
     """Whether nothing stated its preprocessing."""
     warnings: list[str] = field(default_factory=list)
+    merges_names: bool = False
     crop_pct: float | None = None
     """timm's, from which it works out the resize for any size."""
 

@@ -41,11 +41,16 @@ def take_head(module: nn.Module, images: Tensor) -> Head:
                 return head
             for layer in layers:
                 module.set_submodule(names[layer], layer)
-    softmax = any(agree(rows.sum(dim=1), torch.ones(len(rows))) for rows in (logits, logits.exp()))
+    cause = "a softmax comes after it" if are_probs(logits) else "something comes after it"
     raise InputError(
-        f"its outputs are not those of its last linear layer, `{names[fitting[-1]]}`: "
-        f"{'a softmax' if softmax else 'something'} comes after it. Give a model that returns its logits."
+        f"its outputs are not those of its last linear layer, `{names[fitting[-1]]}`: {cause}. "
+        "Give a model that returns its logits, alone or first."
     )
+
+
+def are_probs(outputs: Tensor) -> bool:
+    """Or their logarithms."""
+    return any(agree(rows.sum(dim=1), torch.ones(len(rows))) for rows in (outputs, outputs.exp()))
 
 
 def put_slots(module: nn.Module, layers: list[dict[str, Any]]) -> None:

@@ -1,6 +1,7 @@
 """Hand whatever names a model to the library that it belongs to."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from audoformer.encoders.state_dicts import Checkpoint, as_checkpoint, read_chec
 from audoformer.errors import InputError
 from audoformer.settings import numbers
 
+_FILES = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors")
+
 
 def open_classifier(model: Any, backbone: str | None, chosen: Mapping[str, Any]) -> Classifier:
     """`backbone` is a state dict's architecture, and `chosen` may state the size, the mean and the std."""
@@ -28,6 +31,14 @@ def open_classifier(model: Any, backbone: str | None, chosen: Mapping[str, Any])
                 "torchvision/resnet50. If it has a config.json beside it, give their folder."
             )
         classifier = _named(backbone, checkpoint, image_size)
+        classifier = replace(
+            classifier, guessed_pixels=classifier.guessed_pixels or bool(checkpoint.stated["unread"])
+        )
+        if any(re.search(r"\.[2-9]\.weight$", key) for key in classifier.origin.get("renamed", {}).values()):
+            classifier.warnings.append(
+                "The head has layers before its linear one, which a state dict does not show. They are taken "
+                "for dropout; if they are not, give the module in Python."
+            )
     elif backbone is not None:
         raise InputError("it brings its own architecture, and --backbone cannot change it.")
     elif named:
@@ -36,8 +47,11 @@ def open_classifier(model: Any, backbone: str | None, chosen: Mapping[str, Any])
         classifier = live_modules.from_module(model, image_size, len(mean) if mean else None)
     how = classifier.preprocessing.stating(mean, std)
     guessed = [
-        f"Nothing states this model's preprocessing, so images are normalised by the mean {how.mean} and the "
-        f"std {how.std}. If it was trained otherwise, give --mean, --std and --image-size."
+        f"Nothing states this model's preprocessing, so it gets {image_size or how.image_size} "
+        "pixels, normalised "
+        f"by the mean {how.mean} and the std {how.std}. If it was trained otherwise, or "
+        "normalises for itself, "
+        "give --image-size, --mean and --std."
     ] * (classifier.guessed_pixels and not (mean and std))
     return replace(classifier, preprocessing=how, warnings=classifier.warnings + guessed)
 
@@ -46,7 +60,7 @@ def _named(name: str, checkpoint: Checkpoint | None, image_size: int | None) -> 
     if not names_files(name):
         if name.startswith(torchvision_models.PREFIX):
             return torchvision_models.from_registry(name, checkpoint)
-        if checkpoint is None and not timm.is_model(name):
+        if checkpoint is None and (not timm.is_model(name) or name.endswith(_FILES)):
             raise InputError("there is no such folder, file or timm model.")
         _require_library(checkpoint, "timm")
         return timm_models.from_registry(name, checkpoint, image_size)

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +29,12 @@ def from_module(given: Any, image_size: int | None, channels: int | None) -> Cla
     if not isinstance(given, nn.Module):
         raise InputError(f"it is a {type(given).__name__}, not a path, a state dict or a torch module.")
     module = merged(_unwrapped(copy.deepcopy(_bare(given))).to("cpu", torch.float32)).eval()
-    try:
+    if _is_transformers(module):
+        from audoformer.encoders import transformers_models
+
+        transformers_models.require_one_class_an_image(module.config)
+    # Whatever keeps the library from building it again leaves it a plain module.
+    with suppress(InputError, TypeError, RuntimeError, AttributeError, AssertionError):
         classifier = _by_library(module)
         if classifier and not classifier.has_head:
             return classifier
@@ -36,9 +42,6 @@ def from_module(given: Any, image_size: int | None, channels: int | None) -> Cla
             images = probe_images(classifier.preprocessing.input_shape)
             if agree(logits_of(classifier.module, images), logits_of(module, images)):
                 return classifier
-    except (InputError, TypeError, RuntimeError, AttributeError, AssertionError) as error:
-        if "problem_type" in str(error):
-            raise
     return _plain(module, image_size, channels)
 
 
@@ -74,14 +77,14 @@ def _plain(module: nn.Module, image_size: int | None, channels: int | None) -> C
     first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
     channels = first.in_channels if first and first.in_channels in (1, 3) else channels or 3
     size = image_size or getattr(module, "image_size", None)
-    how = _stated_preprocessing(module, channels)
+    how = _likely_preprocessing(module, channels)
     usual = Preprocessing(224, timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD, 224)
     chosen = (how or usual).with_channels(channels)
     classifier = Classifier(
         module,
         Architecture(type(module).__name__, {}, "traced"),
         chosen.at_size(size) if isinstance(size, int) else chosen,
-        guessed_pixels=how is None,
+        guessed_pixels=True,
     )
     outputs = logits_of(module, probe_images(classifier.preprocessing.input_shape)).shape[1]
     labels = getattr(getattr(module, "config", None), "id2label", None) or {}
@@ -89,8 +92,8 @@ def _plain(module: nn.Module, image_size: int | None, channels: int | None) -> C
     return replace(classifier, names=names or (torchvision_models.class_names(outputs) if how else []))
 
 
-def _stated_preprocessing(module: nn.Module, channels: int) -> Preprocessing | None:
-    """That of the first library's model in it, such as a Lightning module's backbone."""
+def _likely_preprocessing(module: nn.Module, channels: int) -> Preprocessing | None:
+    """That of the first library's model in it. It is a guess: the module may do part of it itself."""
     for part in module.modules():
         if _is_transformers(part):
             from audoformer.encoders import transformers_models

@@ -11,7 +11,7 @@ from torch import Tensor
 from audoformer.data.classes import require_class_count
 from audoformer.encoders import timm_models, vit_conversion
 from audoformer.encoders.classifier import Classifier
-from audoformer.encoders.heads import logits_of, take_head
+from audoformer.encoders.heads import are_probs, logits_of, take_head
 from audoformer.encoders.state_dicts import HEADLESS, fill
 from audoformer.errors import InputError
 from audoformer.model.architecture import Architecture
@@ -44,8 +44,7 @@ def as_model(classifier: Classifier, attention_decay: float, image_size: int | N
         names = ["0", "1"] if names[0] in ("0", "LABEL_0") else [f"not {names[0]}", names[0]]
     if len(names) != len(bias):
         raise InputError(f"its head has {len(bias)} outputs and {len(names)} class names.")
-    # ImageNet has two classes named `crane`, and rows with one name would be merged.
-    counts = Counter(names)
+    counts = Counter(set(names) if classifier.merges_names else names)
     rows = [name if counts[name] == 1 else f"{name} ({row})" for row, name in enumerate(names)]
     with torch.random.fork_rng(devices=[]):
         model = AudoFormer(backbone, how, rows, neck=False)
@@ -58,11 +57,17 @@ def as_backbone(classifier: Classifier, attention_decay: float, vit_size: int) -
     """Without its head, if it has one. A ViT gives its own pooled token, and is resized to `vit_size`."""
     if vit := _vit_parts(classifier):
         return vit.backbone(attention_decay, "timm", vit_size)
-    if classifier.has_head or classifier.architecture.library != "timm":
+    library, shape = classifier.architecture.library, classifier.preprocessing.input_shape
+    if library != "traced" and (classifier.has_head or library != "timm"):
         return _as_module(classifier).backbone
-    shape = classifier.preprocessing.input_shape
-    width = logits_of(classifier.module, probe_images(shape)).shape[1]
-    return ModuleBackbone(classifier.module, classifier.architecture, [], shape, width)
+    outputs = logits_of(classifier.module, probe_images(shape))
+    if library == "traced":
+        try:
+            return _as_module(classifier).backbone
+        except InputError:
+            if are_probs(outputs):  # any other outputs are taken for the embeddings
+                raise
+    return ModuleBackbone(classifier.module, classifier.architecture, [], shape, outputs.shape[1])
 
 
 class _ViTParts(NamedTuple):

@@ -5,6 +5,7 @@ import pickle
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path, PosixPath
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from audoformer.errors import InputError, some_of
+from audoformer.settings import checked, numbers
 
 HEADLESS = "it has no linear classification head. To train one, give it to `source` as --backbone."
 _WRAPPING_KEYS = ("state_dict", "model_state_dict", "model")
@@ -28,7 +30,7 @@ class Checkpoint(NamedTuple):
     averaged: dict[str, Tensor] | None = None
     """A moving average of the weights, which some trainers save beside them."""
     stated: Mapping[str, Any] = {}
-    """The trainer's flags and timm's `pretrained_cfg`, which may give the preprocessing."""
+    """What the trainer's flags or timm's `pretrained_cfg` say of the model, in timm's names."""
 
 
 class Matched(NamedTuple):
@@ -57,16 +59,46 @@ def read_checkpoint(file: Path) -> Checkpoint:
 def as_checkpoint(content: Any, name: str) -> Checkpoint:
     """A state dict, bare or as training scripts wrap it."""
     outer = content if isinstance(content, Mapping) else {}
-    weights = next((outer[key] for key in _WRAPPING_KEYS if _is_state_dict(outer.get(key))), content)
-    if not _is_state_dict(weights):
-        raise InputError(f"{name} is not a state dict.")
-    stated: dict[str, Any] = {}
-    for key in ("pretrained_cfg", "hyper_parameters", "args"):
-        section = vars(outer[key]) if isinstance(outer.get(key), argparse.Namespace) else outer.get(key)
+    held = [key for key in outer if _is_state_dict(outer[key]) and key not in _AVERAGED_KEYS]
+    key = next((key for key in _WRAPPING_KEYS if key in held), held[0] if len(held) == 1 else None)
+    if key is None and not _is_state_dict(content):
+        several = f" It has several, under {some_of(list(map(str, held)))}: save the model's alone." * bool(
+            held
+        )
+        raise InputError(f"{name} is not a state dict.{several}")
+    flags: dict[str, Any] = {}
+    for part in ("pretrained_cfg", "hyper_parameters", "args"):
+        section = vars(outer[part]) if isinstance(outer.get(part), argparse.Namespace) else outer.get(part)
         if isinstance(section, Mapping):
-            stated |= {name: value for name, value in section.items() if value is not None}
+            flags |= {flag: value for flag, value in section.items() if value is not None}
     averaged = next((dict(outer[key]) for key in _AVERAGED_KEYS if _is_state_dict(outer.get(key))), None)
-    return Checkpoint(dict(weights), averaged, stated)
+    return Checkpoint(dict(content if key is None else outer[key]), averaged, _stated(flags))
+
+
+def _stated(flags: Mapping[str, Any]) -> dict[str, Any]:
+    kinds = {"gp": str, "model_kwargs": Mapping, "crop_pct": float, "crop_mode": str, "interpolation": str}
+    stated = {
+        key: flags[key] for key, kind in kinds.items() if isinstance(flags.get(key), kind) and flags[key]
+    }
+    for key in flags.keys() & {"mean", "std"}:
+        with suppress(InputError):
+            stated[key] = numbers(checked(key, flags[key]))
+    sizes = [flags[key] for key in ("val_crop_size", "img_size", "image_size", "input_size") if key in flags]
+    sides = sizes[0][-2:] if sizes and isinstance(sizes[0], list | tuple) else sizes[:1]
+    if sides and all(isinstance(side, int) for side in sides):
+        stated["img_size"] = square_side(sides)
+        if isinstance(flags.get("val_resize_size"), int):
+            stated["crop_pct"] = stated["img_size"] / (flags["val_resize_size"] + 0.01)
+    stated["unread"] = sorted((flags.keys() & {"mean", "std"}) - stated.keys())
+    return stated
+
+
+def square_side(size: Any) -> int | None:
+    """From a number, a pair, or timm's (channels, height, width)."""
+    if isinstance(size, list | tuple) and len(set(size[-2:])) > 1:
+        raise InputError(f"only square inputs are supported, not {size}.")
+    side: int | None = size[-1] if isinstance(size, list | tuple) else size
+    return side
 
 
 def without_prefix(weights: Mapping[str, Tensor], expected: Collection[str]) -> dict[str, Tensor]:
@@ -81,13 +113,18 @@ def without_prefix(weights: Mapping[str, Tensor], expected: Collection[str]) -> 
     prefix = prefixes.most_common(1)[0][0] if prefixes else ""
     parts = {key.partition(".")[0] for key in expected}
     own = {key for key in weights if key.startswith(prefix)}
-    # A loss's class weights and a metric's counts are vectors. A matrix is another layer, or another model.
-    if others := [key for key in weights.keys() - own if key.endswith("weight") and weights[key].ndim > 1]:
-        raise InputError(
-            f"beside the model under `{prefix}` it has other layers ({some_of(sorted(others), 3)}). "
-            "Save the state dict of the model that you mean, or in Python give the module."
-        )
     inner = {key.removeprefix(prefix): value for key, value in weights.items() if key in own}
+    # A loss's class weights and a metric's counts are vectors. A matrix is another layer, or another model.
+    others = [
+        key for key in weights.keys() - own if weights[key].ndim > 1 and weights[key].is_floating_point()
+    ]
+    outside = (weights.keys() - own) | {key for key in inner if key.partition(".")[0] not in parts}
+    if others := others + [key for key in outside - set(others) if re.search(r"(mean|std)$", key)]:
+        raise InputError(
+            f"beside the model it has other layers ({some_of(sorted(others), 3)}). In "
+            "Python, give the module. "
+            "Or save the inner model's state dict, and give any normalisation as --mean and --std."
+        )
     return {key: value for key, value in inner.items() if value.ndim > 1 or key.partition(".")[0] in parts}
 
 

@@ -17,9 +17,9 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from audoformer.data.preprocessing import Preprocessing
-from audoformer.encoders.classifier import Classifier
+from audoformer.encoders.classifier import MERGES_NAMES, Classifier, merging_mark
 from audoformer.encoders.model_files import ModelFiles
-from audoformer.encoders.state_dicts import Checkpoint, fill, match, read_checkpoint
+from audoformer.encoders.state_dicts import Checkpoint, fill, match, read_checkpoint, square_side
 from audoformer.errors import InputError
 from audoformer.model.architecture import Architecture
 
@@ -68,7 +68,8 @@ def from_files(files: ModelFiles, config: Mapping[str, Any], checkpoint: Checkpo
         if file is None:
             raise InputError("it has neither model.safetensors nor pytorch_model.bin.")
         checkpoint = read_checkpoint(file)
-    return _from_checkpoint(Architecture(name, arguments), checkpoint, stated)
+    classifier = _from_checkpoint(Architecture(name, arguments), checkpoint, stated)
+    return replace(classifier, merges_names=MERGES_NAMES in config)
 
 
 def from_registry(name: str, checkpoint: Checkpoint | None, image_size: int | None) -> Classifier:
@@ -85,7 +86,7 @@ def from_registry(name: str, checkpoint: Checkpoint | None, image_size: int | No
         arguments["img_size"] = math.isqrt(positions) * plain.patch_embed.patch_size[0]
         if "fc_norm.weight" in weights:
             arguments.setdefault("global_pool", "avg")
-    elif plain.pretrained_cfg.get("fixed_input_size") and (size := _stated_size(stated) or image_size):
+    elif plain.pretrained_cfg.get("fixed_input_size") and (size := stated.get("img_size") or image_size):
         arguments["img_size"] = size
     return _from_checkpoint(Architecture(name.partition(".")[0], arguments), checkpoint, plain.pretrained_cfg)
 
@@ -150,7 +151,13 @@ def save(
     pixels |= {"input_size": how.input_shape, "mean": how.mean, "std": how.std, "num_classes": len(names)}
     kept = ("architecture", "fixed_input_size", "first_conv", "classifier")
     module.pretrained_cfg = {key: module.pretrained_cfg.get(key) for key in kept} | pixels
-    save_for_hf(module, str(folder), {"label_names": names}, architecture.arguments, safe_serialization=True)
+    save_for_hf(
+        module,
+        str(folder),
+        {"label_names": names} | merging_mark(names),
+        architecture.arguments,
+        safe_serialization=True,
+    )
 
 
 def ratio_for(hidden: int, width: int) -> float:
@@ -172,9 +179,9 @@ def _from_checkpoint(
         architecture = replace(architecture, arguments=architecture.arguments | {"in_chans": channels})
     module: Any = fill(build(architecture, outputs), weights)
     stated |= {key: checkpoint.stated[key] for key in _PIXEL_KEYS[1:] if checkpoint.stated.get(key)}
-    size = _stated_size(architecture.arguments) or _stated_size(checkpoint.stated)
+    size = square_side(architecture.arguments.get("img_size")) or checkpoint.stated.get("img_size")
     if is_plain_vit(module):
-        size = _stated_size({"img_size": module.patch_embed.img_size})
+        size = square_side(module.patch_embed.img_size)
     averaged = ["The checkpoint has averaged (EMA) weights too. Those are used, as timm would use them."]
     return Classifier(
         module,
@@ -203,13 +210,6 @@ def _of_the_function(arguments: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in arguments.items()
         if not any(part in key for part in _NOT_OF_THE_FUNCTION)
     }
-
-
-def _stated_size(stated: Mapping[str, Any]) -> int | None:
-    size = stated.get("img_size") or stated.get("input_size")
-    if isinstance(size, list | tuple) and len(set(size[-2:])) > 1:
-        raise InputError(f"only square inputs are supported, not {size}.")
-    return size[-1] if isinstance(size, list | tuple) else size
 
 
 def _class_names(stated: Mapping[str, Any], count: int) -> list[str]:

@@ -53,16 +53,24 @@ def from_registry(name: str, checkpoint: Checkpoint | None) -> Classifier:
     first = weights.get(f"{_first_convolution(plain)[0]}.weight")
     if first is not None and first.shape[1] == 1:
         architecture.arguments["channels"] = 1
-    stated = {key: tuple(checkpoint.stated[key]) for key in ("mean", "std") if checkpoint.stated.get(key)}
+    stated = checkpoint.stated
+    how = how.at_size(architecture.arguments.get("image_size") or stated.get("img_size") or how.image_size)
+    if "crop_pct" in stated:
+        how = replace(how, resize_to=max(int(how.image_size / stated["crop_pct"]), how.image_size))
+    how = how.with_channels(architecture.arguments.get("channels", 3))
+    doubts = {
+        "The checkpoint has averaged (EMA) weights too, which are not used.": checkpoint.averaged,
+        "The model is built with transform_input=True, as for torchvision's own weights. "
+        "If it was trained without, give the module in Python.": architecture.name in _INCEPTIONS,
+    }
     auxiliary = [key for key in weights if key.lower().startswith("aux")]
     return Classifier(
         fill(build(architecture, outputs), {key: weights[key] for key in weights if key not in auxiliary}),
         architecture,
-        replace(how, **stated).with_channels(architecture.arguments.get("channels", 3)),  # type: ignore[arg-type]
+        how.stating(stated.get("mean"), stated.get("std")),
         class_names(outputs),
         {"renamed": renamed},
-        warnings=["The checkpoint has averaged (EMA) weights too, which are not used."]
-        * bool(checkpoint.averaged),
+        warnings=[doubt for doubt, applies in doubts.items() if applies],
     )
 
 

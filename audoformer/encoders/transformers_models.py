@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,14 +18,23 @@ from transformers import AutoConfig, AutoImageProcessor
 
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.encoders import processors, timm_models
-from audoformer.encoders.classifier import Classifier
+from audoformer.encoders.classifier import MERGES_NAMES, Classifier, merging_mark
 from audoformer.encoders.lora import merged_from_folder
 from audoformer.encoders.model_files import ADAPTER_CONFIG, ModelFiles
 from audoformer.encoders.state_dicts import Checkpoint, match
 from audoformer.errors import InputError, some_of
 from audoformer.model.architecture import Architecture
 
-_NOT_OF_THE_FUNCTION = ("id2label", "label2id", "num_labels", "dtype", "torch_dtype", "attn_implementation")
+_NOT_OF_THE_FUNCTION = (
+    "id2label",
+    "label2id",
+    "num_labels",
+    "dtype",
+    "torch_dtype",
+    "attn_implementation",
+    MERGES_NAMES,
+)
+_UNUSED = re.compile(r"pooler\.|mask_token|relative_position_index|position_ids|num_batches_tracked")
 
 
 @contextmanager
@@ -54,12 +64,13 @@ def from_files(files: ModelFiles, checkpoint: Checkpoint | None) -> Classifier:
     config = AutoConfig.from_pretrained(
         (files if files.find("config.json") else base).name, trust_remote_code=False
     )
-    _require_one_class_an_image(config)
+    require_one_class_an_image(config)
     kind = _class_for(config)
+    renamed: dict[str, str] = {}
     if adapter:
         module, missing = merged_from_folder(kind, config, base, files)
     elif checkpoint:
-        weights, outputs, _ = match(lambda outputs: _blank(kind, config, outputs), checkpoint.weights)
+        weights, outputs, renamed = match(lambda outputs: _blank(kind, config, outputs), checkpoint.weights)
         if outputs not in (0, config.num_labels):
             config.num_labels = outputs
         module, missing = _loaded(kind, None, config, state_dict=weights)
@@ -67,7 +78,7 @@ def from_files(files: ModelFiles, checkpoint: Checkpoint | None) -> Classifier:
         module, missing = _loaded(kind, files.name, config)
     if lacking := sorted(key for key in missing if not _is_of_the_head(key)):
         raise InputError(f"its weights do not match its architecture, at {some_of(lacking, 3)}.")
-    classifier = _classifier(module, processor_in(files) or processor_in(base))
+    classifier = _classifier(module, processor_in(files) or processor_in(base), renamed)
     stated = {key: checkpoint.stated.get(key) for key in ("mean", "std")} if checkpoint else {}
     return replace(classifier, has_head=not missing, preprocessing=classifier.preprocessing.stating(**stated))
 
@@ -75,17 +86,17 @@ def from_files(files: ModelFiles, checkpoint: Checkpoint | None) -> Classifier:
 @quietly()
 def from_module(module: Any) -> Classifier:
     """As `transformers` would build it again. The caller checks that this is the same function."""
-    _require_one_class_an_image(module.config)
     kind, config = type(module), copy.deepcopy(module.config)
     if getattr(transformers, kind.__name__, None) is not kind:
         raise InputError("it is not one of the library's own classes.")
-    weights, outputs, _ = match(lambda outputs: _blank(kind, config, outputs), module.state_dict())
+    weights, outputs, renamed = match(lambda outputs: _blank(kind, config, outputs), module.state_dict())
     if outputs not in (0, config.num_labels):
         config.num_labels = outputs
-    if not outputs:
-        kind = _class_for(config)
-    rebuilt, missing = _loaded(kind, None, config, state_dict=weights)
-    return replace(_classifier(rebuilt, processor_of_module(module)), has_head=not missing)
+    has_head = kind is _class_for(config)
+    rebuilt, missing = _loaded(kind if has_head else _class_for(config), None, config, state_dict=weights)
+    if has_head and missing:
+        raise InputError("its head is not the library's.")
+    return replace(_classifier(rebuilt, processor_of_module(module), renamed), has_head=not missing)
 
 
 @quietly()
@@ -93,7 +104,7 @@ def build(architecture: Architecture, weights: Mapping[str, Tensor], names: list
     """With these weights, under the names of its files or of its modules. They may leave out the head."""
     settings = {key: value for key, value in architecture.arguments.items() if _is_of_the_function(key)}
     labels = {"id2label": dict(enumerate(names)), "label2id": {name: at for at, name in enumerate(names)}}
-    config = AutoConfig.for_model(**settings, **labels)
+    config = AutoConfig.for_model(**settings, **labels, **merging_mark(names))
     kind = getattr(transformers, architecture.name)
     if not issubclass(kind, transformers.PreTrainedModel):
         raise InputError(f"`transformers` has no model {architecture.name}.")
@@ -143,7 +154,7 @@ def preprocessing_of(module: Any, processor: Any) -> Preprocessing:
     return processors.preprocessing_of(processor or processors.default_processor(config), channels)
 
 
-def _classifier(module: Any, processor: Any) -> Classifier:
+def _classifier(module: Any, processor: Any, renamed: dict[str, str]) -> Classifier:
     config = module.config
     settings = {key: value for key, value in config.to_dict().items() if _is_of_the_function(key)}
     return Classifier(
@@ -151,7 +162,8 @@ def _classifier(module: Any, processor: Any) -> Classifier:
         Architecture(type(module).__name__, settings, "transformers"),
         preprocessing_of(module, processor),
         [str(config.id2label.get(row, f"LABEL_{row}")) for row in range(config.num_labels)],
-        {"processor": processor and processors.config_of(processor)},
+        {"processor": processor and processors.config_of(processor), "renamed": renamed},
+        merges_names=hasattr(config, MERGES_NAMES),
         guessed_pixels=processor is None and config.model_type != "timm_wrapper",
     )
 
@@ -183,12 +195,15 @@ def _loaded(kind: Any, name: str | None, config: Any, **options: Any) -> tuple[A
         ignore_mismatched_sizes=True,
         **options,
     )
-    if odd := sorted(key for key, *_ in report["mismatched_keys"]):
+    odd = [key for key, *_ in report["mismatched_keys"]]
+    if not report["missing_keys"]:  # without a head, it may be a part of any larger model
+        odd += [key for key in report["unexpected_keys"] if not _UNUSED.search(key)]
+    if odd := sorted(odd):
         raise InputError(f"its weights do not match its architecture, at {some_of(odd, 3)}.")
     return module, set(report["missing_keys"])
 
 
-def _require_one_class_an_image(config: Any) -> None:
+def require_one_class_an_image(config: Any) -> None:
     if config.problem_type in ("multi_label_classification", "regression"):
         raise InputError(
             f"its problem_type is {config.problem_type}, and AudoFormer gives an image one class."

@@ -3,18 +3,16 @@
 import os
 from dataclasses import dataclass
 
-from audoformer.data.classes import ClassFinder
+from audoformer.data.classes import CANNOT_TELL, NO_CLASS, ClassFinder
 from audoformer.data.entries import class_key
 from audoformer.data.list_files import read_rows
 from audoformer.errors import InputError, some_of
+from audoformer.files import write_together
 from audoformer.reporting import Reporter
 from audoformer.reports.interval import Tally, gain_interval, labels_needed
 from audoformer.reports.stored_run import StoredRun
 from audoformer.runs import review
-from audoformer.runs.folder import REVIEW
-
-_NO_CLASS = ("none", "noneofthese", "other", "unknown")
-_CANNOT_TELL = ("", "?", "na", "n/a", "nan", "-")
+from audoformer.runs.folder import REVIEW, REVIEW_DRAWN
 
 
 @dataclass(frozen=True)
@@ -73,13 +71,20 @@ def check_run(run: StoredRun, reporter: Reporter) -> Check:
 def draw_more(run: StoredRun, count: int) -> int:
     """Add the next images of the run's draw to `review.csv`, and return how many there were."""
     file = run.folder / REVIEW
-    listed = {at for _, at, _ in review_rows(run)}
-    paths = [review.listed_path(run.names[at]) for at in run.review_order if at not in listed][:count]
+    drawn = _drawn_count(run) if file.exists() else 0
+    paths = list(map(run.listed_path, run.review_order[drawn : drawn + count]))
+    write_together(run.folder, {REVIEW_DRAWN: str(drawn + len(paths)).encode()})
     if not file.exists():
         file.write_bytes(review.blank_file(paths))
     elif paths:
         review.append_rows(file, paths)
     return len(paths)
+
+
+def _drawn_count(run: StoredRun) -> int:
+    """It is kept apart from `review.csv`, from which the user may delete rows."""
+    file = run.folder / REVIEW_DRAWN
+    return int(file.read_bytes()) if file.exists() else review.FIRST_DRAW
 
 
 def review_rows(run: StoredRun) -> list[tuple[int, int | None, str]]:
@@ -92,10 +97,7 @@ def review_rows(run: StoredRun) -> list[tuple[int, int | None, str]]:
         return os.path.normpath(file.parent / path.replace("\\", "/"))
 
     # An image that is listed twice is known by its first draw.
-    images = {
-        place(review.listed_path(run.names[at])): at
-        for at in [*range(len(run.names)), *run.review_order[::-1]]
-    }
+    images = {place(run.listed_path(at)): at for at in [*range(len(run.names)), *run.review_order[::-1]]}
     return [(row.line, images.get(place(row.path)), row.label) for row in read_rows(file)]
 
 
@@ -107,14 +109,17 @@ def _true_classes(run: StoredRun, reporter: Reporter) -> dict[int, int]:
         )
     rows = review_rows(run)
     # Images that the user picked are no random sample, and those that the run was told about are not drawn.
-    drawn = set(run.review_order[: max(review.FIRST_DRAW, len(rows))])
+    drawn = set(run.review_order[: _drawn_count(run)])
     truth: dict[int, int] = {}
     unused = 0
     for line, at, label in rows:
-        matches = finder.matches(label.removesuffix(".0") if label.removesuffix(".0").isdecimal() else label)
-        if not matches and class_key(label) in _CANNOT_TELL:
+        number = label.removesuffix(".0")  # as a spreadsheet may save one
+        matches = finder.matches(number if number.isdecimal() else label)
+        if not matches and number.isdecimal() and int(number) < len(run.classes):
+            matches = [int(number)]
+        if not matches and class_key(label) in CANNOT_TELL:
             continue
-        if len(matches) != 1 and (matches or class_key(label) not in _NO_CLASS):
+        if len(matches) != 1 and (matches or class_key(label) not in NO_CLASS):
             cause = "fits several classes" if matches else "is not one of the classes"
             raise InputError(
                 f"{file}, line {line}: {label[:80]!r} {cause} "

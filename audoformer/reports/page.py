@@ -51,7 +51,7 @@ def write_report(run: Path, reporter: Reporter) -> Path:
     summary = read_summary(folder)
     model, settings = load_model(folder)
     reporter.say("Drawing the report")
-    target = _Target(StoredRun(folder), model) if summary.stage == "adapt" else None
+    target = _Sections(StoredRun(folder), model) if summary.stage == "adapt" else None
     try:
         content = {"curves": _curves(folder, summary)} | (target.sections() if target else {})
     except (OSError, KeyError, IndexError, ValueError) as error:
@@ -89,7 +89,7 @@ def _curves(folder: Path, summary: Summary) -> str:
     return _drawn(charts.curves([panel for panel in panels if panel[2]]))
 
 
-class _Target:
+class _Sections:
     """The sections on an adaptation's images."""
 
     def __init__(self, run: StoredRun, model: AudoFormer) -> None:
@@ -210,7 +210,7 @@ class _Target:
     def _picture(self, row: int) -> Image.Image | None:
         """None for an image that has moved since, or came from a `Dataset` and was not drawn for review."""
         try:
-            with opened(self.run.folder / review.listed_path(self.run.names[row])) as image:
+            with opened(self.run.folder / self.run.listed_path(row)) as image:
                 return as_shown(image)
         except OSError:
             return None

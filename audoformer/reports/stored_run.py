@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from audoformer.errors import InputError
+from audoformer.runs import review
 from audoformer.runs.folder import ANALYSIS, PREDICTIONS, SUMMARY, read_summary
 from audoformer.runs.storage import CONFIG
 
@@ -46,6 +47,9 @@ class StoredRun:
         drawn = np.random.default_rng(0).permutation(np.flatnonzero(self.before != self.after))
         self.review_order: list[int] = stored.get("review_order", drawn).tolist()
         """Every changed image that can be scored, in the order of the draw."""
+
+    def listed_path(self, index: int) -> str:
+        return review.listed_path(self.names[index], self.summary.inputs["images"])
 
     def class_name(self, index: int) -> str:
         return self.classes[index] if index >= 0 else "none of the classes"

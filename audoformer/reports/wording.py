@@ -20,7 +20,7 @@ def evidence_sentences(health: Mapping[str, Any], inputs: Mapping[str, Any]) -> 
         sentences.append(f"It took {evidence['unknown_share']:.0%} of the images to be of no class.")
     if evidence["remembered"]:
         sentences.append(
-            f"It started from the original model, and remembered {evidence['remembered']:,} "
+            f"It started from the chain's first model, and remembered {evidence['remembered']:,} "
             "images of earlier runs."
         )
     return sentences

@@ -14,7 +14,7 @@ from audoformer.model.network import AudoFormer
 from audoformer.runs.onnx_export import onnx_bytes
 from audoformer.runs.storage import CONFIG, WEIGHTS, holds_our_model, tensor_bytes
 
-_STATE_DICTS = (".pt", ".pth", ".bin", ".safetensors")
+_STATE_DICTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
 
 def export_model(load: Callable[[], AudoFormer], out: Path, overwrite: bool) -> None:

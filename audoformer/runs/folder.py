@@ -29,6 +29,7 @@ ANALYSIS = "analysis.safetensors"
 REPORT = "report.html"
 CHECKPOINT = "checkpoint.safetensors"
 REVIEW = "review.csv"
+REVIEW_DRAWN = ".review-drawn"
 LINEAGE = "lineage.safetensors"
 CLASSES_DRAFT = "classes-draft.txt"
 _RESULTS = (SUMMARY, WEIGHTS, CONFIG, PREDICTIONS, ANALYSIS, REPORT, LINEAGE)
@@ -184,10 +185,18 @@ class RunFolder:
         with self._writing():
             self._keep_filled_review(reporter)
             for name in files:
-                (self.path / name).parent.mkdir(exist_ok=True)
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             write_together(self.path, {**files, **last})
         # An overwritten run's.
-        for name in {PREDICTIONS, ANALYSIS, REPORT, REVIEW, LINEAGE, f"new-{METRICS}"} - files.keys():
+        for name in {
+            PREDICTIONS,
+            ANALYSIS,
+            REPORT,
+            REVIEW,
+            REVIEW_DRAWN,
+            LINEAGE,
+            f"new-{METRICS}",
+        } - files.keys():
             (self.path / name).unlink(missing_ok=True)
         self.checkpoint.unlink(missing_ok=True)
 

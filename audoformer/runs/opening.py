@@ -1,6 +1,5 @@
 """Open whatever `--model` or `--backbone` names: a run folder, or another library's model."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from audoformer.data.class_files import read_class_names
+from audoformer.data.image_set import is_location
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.encoders.libraries import open_classifier
 from audoformer.encoders.model_files import ADAPTER_CONFIG, loading
@@ -49,25 +49,34 @@ def open_model(
 ) -> tuple[AudoFormer, Settings]:
     """The model, at the chosen size and with the chosen classes, and the settings with what it hands down."""
     if folder := run_folder(model):
-        network, trained_with = load_model(folder, replaced)
-        as_stored = network.preprocessing, network.rows
-        settings = resolve(chosen, {name: trained_with[name] for name in INHERITED if name in trained_with})
-        if settings.backbone != trained_with.get("backbone", settings.backbone):
-            raise InputError(
-                f"The model's backbone is {trained_with['backbone']}, and --backbone cannot change it."
-            )
-        network.backbone.resize(settings.image_size)
-        how = network.preprocessing.at_size(settings.image_size)
-        network.preprocessing = how.stating(numbers(settings.mean), numbers(settings.std))
-    else:
-        settings = resolve(chosen)
-        with loading(f"the model '{model}'" if _is_named(model) else "the model"):
-            classifier = open_classifier(model, chosen.get("backbone"), chosen)
-            network = as_model(classifier, settings.attention_decay, chosen.get("image_size"))
-        backbone = chosen.get("backbone", network.backbone.architecture.name)
-        settings = replace(settings, backbone=backbone, image_size=network.preprocessing.image_size)
-    if settings.classes is not None:
-        network.keep_classes(read_class_names(settings.classes, network.classes))
+        return _open_run(folder, chosen, replaced)
+    settings = resolve(chosen)
+    with loading(f"the model '{model}'" if is_location(model) else "the model"):
+        classifier = open_classifier(model, chosen.get("backbone"), chosen)
+        network = as_model(classifier, settings.attention_decay, chosen.get("image_size"))
+    _narrow(network, settings)
+    backbone = chosen.get("backbone", network.backbone.architecture.name)
+    return network, replace(settings, backbone=backbone, image_size=network.preprocessing.image_size)
+
+
+def _open_run(
+    folder: Path, chosen: Mapping[str, Any], replaced: Mapping[str, Tensor] | None
+) -> tuple[AudoFormer, Settings]:
+    network, trained_with = load_model(folder, replaced)
+    as_stored = network.preprocessing, network.rows
+    settings = resolve(chosen, {name: trained_with[name] for name in INHERITED if name in trained_with})
+    if settings.backbone != trained_with.get("backbone", settings.backbone):
+        raise InputError(
+            f"The model's backbone is {trained_with['backbone']}, and --backbone cannot change it."
+        )
+    network.backbone.resize(settings.image_size)
+    how = network.preprocessing.at_size(settings.image_size)
+    network.preprocessing = how.stating(numbers(settings.mean), numbers(settings.std))
+    try:
+        _narrow(network, settings)
+    except InputError as error:
+        hint = " This run is narrowed already, and needs no --classes." * bool(trained_with.get("classes"))
+        raise InputError(f"{error}{hint}") from error
     if network.detector and as_stored != (network.preprocessing, network.rows):
         network.detector = None
         network.warnings = [
@@ -76,10 +85,22 @@ def open_model(
     return network, settings
 
 
+def _narrow(network: AudoFormer, settings: Settings) -> None:
+    if settings.classes is not None:
+        names = read_class_names(settings.classes, network.classes)
+        one_logit = network.origin and network.origin.get("one_logit")  # whose sign an export must keep
+        network.keep_classes({name: names[name] for name in network.classes} if one_logit else names)
+
+
 def open_backbone(chosen: Mapping[str, Any], module: Any = None) -> Pretrained:
     """The one that the settings name, or a live `module`. Only a ViT changes its size unasked."""
     settings = resolve(chosen)
     model, warnings = settings.backbone if module is None else module, []
+    if is_location(model) and Path(model).expanduser().is_file():
+        raise InputError(
+            f"--backbone {model} is a checkpoint, which has no architecture. Make it a folder first, with "
+            f"`export --model {model} --backbone NAME --out DIR`."
+        )
     if folder := run_folder(model):
         network, _ = load_model(folder)
         backbone, how = network.backbone, network.preprocessing
@@ -88,10 +109,10 @@ def open_backbone(chosen: Mapping[str, Any], module: Any = None) -> Pretrained:
         if isinstance(backbone, ViTBackbone):
             backbone.decay = settings.attention_decay
     else:
-        with loading(f"the backbone '{model}'" if _is_named(model) else "the backbone"):
+        with loading(f"the backbone '{model}'" if is_location(model) else "the backbone"):
             classifier = open_classifier(model, None, chosen)
             backbone = as_backbone(classifier, settings.attention_decay, settings.image_size)
-        how, warnings = classifier.preprocessing, classifier.warnings if module is not None else []
+        how, warnings = classifier.preprocessing, classifier.warnings
         size = (
             settings.image_size
             if isinstance(backbone, ViTBackbone)
@@ -108,7 +129,7 @@ def open_backbone(chosen: Mapping[str, Any], module: Any = None) -> Pretrained:
 
 def model_folder(model: Any) -> Path | None:
     """The folder that holds the model, if it is in one. That of a `run` is its adapted stage."""
-    if not _is_named(model) or not (root := Path(model).expanduser()).is_dir():
+    if not is_location(model) or not (root := Path(model).expanduser()).is_dir():
         return None
     for folder in (root, root / "adapted"):
         if (folder / CONFIG).is_file() or (folder / ADAPTER_CONFIG).is_file():
@@ -120,7 +141,3 @@ def model_folder(model: Any) -> Path | None:
 def run_folder(model: Any) -> Path | None:
     folder = model_folder(model)
     return folder if folder is not None and holds_our_model(folder) else None
-
-
-def _is_named(model: Any) -> bool:
-    return isinstance(model, str | os.PathLike)

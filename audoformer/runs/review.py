@@ -6,16 +6,15 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from audoformer.data.given_labels import item_file_name
 from audoformer.files import write_together
 
 FIRST_DRAW = 30
 _HEADING = ("path", "label")
 
 
-def listed_path(name: str) -> str:
+def listed_path(name: str, images_digest: str) -> str:
     """From an image's name in `predictions.csv`, which for a dataset's item is its position."""
-    return f"review/{item_file_name(int(name))}" if name.isdecimal() else name
+    return f"review/{images_digest[:8]}/item-{name}.png" if name.isdecimal() else name
 
 
 def blank_file(paths: Sequence[str]) -> bytes:

@@ -286,6 +286,8 @@ def checked(name: str, value: Any) -> Any:
     rules = SETTINGS[name].metadata
     if (value is None and "unset" in rules) or (name, value) == ("train_blocks", "all"):
         return None
+    if name == "labels" and isinstance(value, list) and len(value) == 1:
+        (value,) = value
     if name in ("mean", "std"):
         return _channel_values(name, value)
     value = _converted(name, value)
@@ -325,7 +327,11 @@ def _channel_values(name: str, value: Any) -> str:
 def _converted(name: str, value: Any) -> Any:
     kind = value_type(name)
     try:
-        if isinstance(value, bool) != (kind is bool) or isinstance(value, list | dict | None):
+        if (
+            isinstance(value, bool) != (kind is bool)
+            or isinstance(value, list | dict | None)
+            or callable(value)
+        ):
             raise TypeError
         # Through text, because YAML reads 1e-3 as a string and int() would cut 2.5 to 2.
         converted = value if kind is bool else kind(str(value))
@@ -333,5 +339,6 @@ def _converted(name: str, value: Any) -> Any:
             raise ValueError
     except (TypeError, ValueError):
         wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[kind]
-        raise InputError(f"{flag(name)} must be {wanted}, not {value!r}.") from None
+        got = f"a {type(value).__name__}" if callable(value) else repr(value)
+        raise InputError(f"{flag(name)} must be {wanted}, not {got}.") from None
     return converted

@@ -9,7 +9,7 @@ from audoformer.core import health
 from audoformer.core.outputs import Outputs
 from audoformer.data.class_files import read_shares
 from audoformer.data.given_labels import read_given_labels
-from audoformer.data.image_set import locations_in, open_images
+from audoformer.data.image_set import open_images
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.encoders.guides import open_guide
 from audoformer.encoders.rebuilding import record
@@ -19,6 +19,7 @@ from audoformer.methods.audoformer import AudoFormerMethod
 from audoformer.methods.distillation import Distillation
 from audoformer.methods.shared.base import Adaptation, Method
 from audoformer.model.head_update import through_head
+from audoformer.model.module_backbone import ModuleBackbone, probe_images
 from audoformer.model.network import AudoFormer
 from audoformer.model.vit_backbone import require_vit
 from audoformer.runs.folder import RunFolder
@@ -27,9 +28,10 @@ from audoformer.runs.predictions import decide
 from audoformer.runs.storage import model_files
 from audoformer.runtime.hardware import cache_budget
 from audoformer.settings import Settings
+from audoformer.stages.classes_draft import suggest_classes
 from audoformer.stages.guidance import guide_evidence
 from audoformer.stages.stage import Outcome, Stage
-from audoformer.stages.target_files import Target
+from audoformer.stages.target_files import TargetFiles
 from audoformer.training.inference import encode_all
 
 
@@ -64,9 +66,7 @@ class AdaptationStage(Stage):
         with reporter.showing_bars():
             given = None
             if labelled is not None:
-                given = read_given_labels(
-                    labelled, classes, not locations_in(data), settings.skip_bad, reading, reporter
-                )
+                given = read_given_labels(labelled, classes, settings.skip_bad, reading, reporter)
             further = given.sources if given else ()
             self.opened(
                 open_images(data, classes, settings.skip_bad, reporter, reading=reading, further=further)
@@ -88,8 +88,12 @@ class AdaptationStage(Stage):
             require_vit(
                 model.backbone, "The paper's ADM (--preset paper, --adm-loss, --pseudo-labels centroids)"
             )
-        if settings.train_blocks == 0 and settings.epochs and not _has_weights_after_its_blocks(model):
-            raise InputError("--train-blocks 0 leaves this model nothing to train. Use --epochs 0.")
+        model.backbone.require_blocks(settings.train_blocks)
+        if settings.epochs and not _can_learn(model, settings.train_blocks):
+            raise InputError(
+                "No gradient reaches any weight before this model's head: --train-blocks leaves none, or the "
+                "model turns gradients off. Use --epochs 0."
+            )
 
     def methods(self) -> list[Method]:
         model, settings = self.model, self.settings
@@ -106,6 +110,10 @@ class AdaptationStage(Stage):
 
     def before_training(self, method: Method) -> None:
         assert isinstance(method, Adaptation)
+        if self.model is not self.lineage.parent and self.lineage.backbone_was_trained:
+            self.reporter.say(
+                "Starting from the chain's first model: earlier runs give their labels, not their blocks."
+            )
         self.lineage.note_weights(self.model, backbone_too=self.settings.epochs > 0)
         if self._guide:
             cache = self.settings.cache_dir or self.folder.cache
@@ -124,7 +132,7 @@ class AdaptationStage(Stage):
         old_decision = decide(self.lineage.parent, before)
         self.model.detector = conclusion.detector
         trained_on = (self._given >= 0) | self.lineage.were_labelled(self.images.digests)
-        target = Target(self.images, self.model, old_decision, before, after, trained_on)
+        target = TargetFiles(self.images, self.model, old_decision, before, after, trained_on)
         labels = self.images.labels.where(~trained_on, -1)
         old, new = ((predicted == labels)[labels >= 0].double().mean() for predicted in target.predicted)
         for warning in conclusion.warnings:
@@ -142,7 +150,9 @@ class AdaptationStage(Stage):
         files |= self.lineage.files(self.model, conclusion.memory, labelled)
         files |= target.files(method.evidence.get("guide_logits"), combined, self.settings.seed)
         if self.settings.classes is None:
-            files |= target.suggest_classes(self.folder.path, self.reporter)
+            files |= suggest_classes(
+                self.images.classes, before.logits.argmax(dim=1).cpu(), self.folder.path, self.reporter
+            )
         return Outcome(files, *target.predicted, labels, conclusion.health)
 
     def _by_parent(self, by_start: Outputs) -> Outputs:
@@ -169,6 +179,9 @@ def _require_workable(settings: Settings) -> None:
         raise InputError(f"--{evidence[0]} needs --pseudo-labels graph; the paper's centroids cannot use it.")
 
 
-def _has_weights_after_its_blocks(model: AudoFormer) -> bool:
-    model.backbone.train_last(0)
-    return bool(len(model.neck)) or any(weight.requires_grad for weight in model.backbone.parameters())
+def _can_learn(model: AudoFormer, blocks: int | None) -> bool:
+    if len(model.neck) or not isinstance(model.backbone, ModuleBackbone):
+        return True
+    model.backbone.train_last(blocks)
+    with torch.enable_grad():
+        return model.backbone.embed(probe_images(model.preprocessing.input_shape, 1)).requires_grad

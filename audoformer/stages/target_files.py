@@ -1,8 +1,6 @@
 """What an adaptation writes about its images. Rows are in the listed order."""
 
 import io
-import re
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -11,25 +9,17 @@ from torch import Tensor
 
 from audoformer.core import health
 from audoformer.core.outputs import Outputs
-from audoformer.core.propagation import effective_classes
-from audoformer.data.datasets import DatasetItem
-from audoformer.data.given_labels import item_file_name
+from audoformer.data.datasets import DatasetItem, item_picture
 from audoformer.data.image_set import ImageSet
 from audoformer.data.sampling import Stream, generator
 from audoformer.model.network import AudoFormer
-from audoformer.reporting import Reporter
 from audoformer.runs import review
-from audoformer.runs.folder import ANALYSIS, CLASSES_DRAFT, PREDICTIONS, REVIEW
+from audoformer.runs.folder import ANALYSIS, PREDICTIONS, REVIEW
 from audoformer.runs.predictions import Decision, decide, prediction_rows, write_predictions
 from audoformer.runs.storage import tensor_bytes
 
-# A head this large, of which the predictions use so small a share, was made for more than these images.
-_LARGE_HEAD = 100
-_SMALL_SHARE = 0.25
-_REVIEW_PICTURE = 256
 
-
-class Target:
+class TargetFiles:
     def __init__(
         self,
         images: ImageSet,
@@ -86,40 +76,11 @@ class Target:
 
     def _review_files(self, drawn: list[int]) -> dict[str, bytes]:
         """A dataset's items have no files, so those that are to be labelled get one."""
-        paths, pictures = [], {}
-        for at in drawn:
-            source = self._images.sources[at]
-            if isinstance(source, DatasetItem):
-                kept = next(iter(self._images.decoded.values()), None)
+        images, digest = self._images, self._images.digest()
+        kept, pictures = next(iter(images.decoded.values()), None), {}
+        paths = [review.listed_path(images.name(at), digest) for at in drawn]
+        for at, path in zip(drawn, paths, strict=True):
+            if isinstance(source := images.sources[at], DatasetItem):
                 picture = Image.fromarray(kept.squares[kept.rows[at]].numpy()) if kept else source.picture()
-                buffer = io.BytesIO()
-                picture.thumbnail((_REVIEW_PICTURE, _REVIEW_PICTURE))
-                picture.save(buffer, "PNG")
-                pictures[f"review/{item_file_name(source.index)}"] = buffer.getvalue()
-            paths.append(review.listed_path(self._images.name(at)))
+                pictures[path] = item_picture(picture, images.digests[at])
         return {REVIEW: review.blank_file(paths), **pictures}
-
-    def suggest_classes(self, folder: Path, reporter: Reporter) -> dict[str, bytes]:
-        """A draft of a --classes file, where the head has far more classes than the images show."""
-        classes, predicted = self._images.classes, self._outputs[0].logits.argmax(dim=1).cpu()
-        if len(classes) < _LARGE_HEAD or effective_classes(predicted) > _SMALL_SHARE * len(classes):
-            return {}
-        counts = predicted.bincount()
-        used = counts.argsort(descending=True, stable=True)[: int((counts > 0).sum())].tolist()
-        reporter.warn(
-            f"The model has {len(classes):,} classes, and gives these images only {len(used):,} "
-            "of them. It adapts "
-            f"far better when narrowed to those that occur: edit {folder / CLASSES_DRAFT}, and "
-            "give it as --classes."
-        )
-        lines = [
-            "# A draft, from the model's own predictions. Remove the classes that are wrong, "
-            "and add any missing."
-        ]
-        for rank, at in enumerate(used):
-            name = " ".join(classes[at].split())
-            plain = name == classes[at] and not re.search(r"[:=#]|^\d+$|^[\"']", name)
-            line = f"{name} # {counts[at]}" if plain else f"{at} # {counts[at]}, {name.replace('#', '')}"
-            lines.append(line if counts[at] > 1 or rank < 2 else f"# {line}")
-        # An earlier draft may have been edited.
-        return {} if (folder / CLASSES_DRAFT).exists() else {CLASSES_DRAFT: "\n".join([*lines, ""]).encode()}

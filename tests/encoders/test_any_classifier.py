@@ -232,6 +232,14 @@ def test_a_model_whose_logits_are_not_its_last_layers_is_refused_with_the_reason
         audoformer.load(module, **PIXELS)
 
 
+def test_a_module_that_turns_gradients_off_is_told_to_take_one_pass(tmp_path, target_images):
+    module = Plain()
+    module.conv2.register_forward_hook(lambda _, __, output: output.detach())
+    module.norm = nn.Identity()
+    with pytest.raises(InputError, match="--epochs 0"):
+        adapted(module, target_images, tmp_path, **PIXELS)
+
+
 def test_guessed_preprocessing_is_a_warning(tmp_path, target_images):
     summary = audoformer.adapt(Plain(), target_images, tmp_path, image_size=32, epochs=0, **QUICK)
     assert "--mean" in summary.warnings[0]
@@ -272,12 +280,16 @@ def test_a_setting_that_needs_a_vit_says_so(tmp_path, source_images, target_imag
     assert not (tmp_path / "o").exists()
 
 
-@pytest.mark.parametrize("form", ["timm without a head", "transformers without a head", "module", "run"])
+@pytest.mark.parametrize(
+    "form", ["timm without a head", "transformers without a head", "module", "headless module", "run"]
+)
 def test_source_takes_the_same_range(tmp_path, form, source_model, source_images, target_images):
     torch.manual_seed(0)
     backbone = {"module": Plain(), "run": source_model}.get(form) or timm.create_model(
         "test_resnet", num_classes=0
     )
+    if form == "headless module":
+        (backbone := Plain()).head = nn.Identity()
     if form.startswith("transformers"):
         config = transformers.ResNetConfig(**TRANSFORMERS["resnet"][1])
         transformers.ResNetModel(config).save_pretrained(backbone := tmp_path / "resnet")

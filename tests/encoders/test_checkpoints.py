@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+import torchvision
 import transformers
 
 import audoformer
@@ -118,3 +119,46 @@ def test_timms_border_mode_is_left_to_timm(tmp_path, images):
     assert_close(by_us(module, images), by_timm(module, images))
     audoformer.export(module, tmp_path)
     assert_close(by_us(tmp_path, images), by_timm(module, images))
+
+
+def test_a_wrappers_own_normalisation_is_never_dropped(tmp_path):
+    for prefix, shape in (("model.", (1, 3, 1, 1)), ("", (3,))):
+        state = resnet().state_dict(prefix=prefix) | {"mean": torch.zeros(shape), "std": torch.ones(shape)}
+        with pytest.raises(InputError, match=r"\(mean, std\).*--mean"):
+            audoformer.load(saved(tmp_path, state), **NAMED)
+
+
+@pytest.mark.parametrize("mean", [0.5, "0.5,0.5,0.5", torch.full((3,), 0.5)], ids=str)
+def test_stated_pixels_in_any_form_for_any_library(tmp_path, mean):
+    flags = {"mean": mean, "val_crop_size": 64, "val_resize_size": 72}
+    modules = {
+        "test_resnet": resnet(),
+        "torchvision/shufflenet_v2_x0_5": torchvision.models.shufflenet_v2_x0_5(),
+    }
+    for name, module in modules.items():
+        file = saved(tmp_path, {"net": module.state_dict(), "hyper_parameters": flags})
+        how = audoformer.load(file, backbone=name).preprocessing
+        assert (how.mean, how.image_size, how.side) == ((0.5,) * 3, 64, 72)
+
+
+def test_surplus_layers_are_refused(tmp_path):
+    folder = save_transformers(tmp_path / "shallow", "resnet")
+    config = transformers.AutoConfig.from_pretrained(folder, depths=[1, 2])
+    with pytest.raises(InputError, match="do not match"):
+        audoformer.load(transformers.ResNetForImageClassification(config).state_dict(), backbone=folder)
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_merged_classes_come_back_in_as_they_went_out(tmp_path, images, library):
+    model = resnet() if library == "timm" else save_transformers(tmp_path / "original", "resnet")
+    (classes := tmp_path / "classes.txt").write_text("0: dog\n1: cat\n2: dog\n")
+    audoformer.export(model, tmp_path / "back", classes=classes)
+    assert audoformer.load(tmp_path / "back").classes == ["dog", "cat"]
+    assert_close(by_us(tmp_path / "back", images), by_us(model, images, classes=classes))
+
+
+def test_a_transformers_model_with_a_head_of_its_own(tmp_path, images):
+    module = transformers.AutoModelForImageClassification.from_pretrained(save_transformers(tmp_path, "swin"))
+    module.classifier = torch.nn.Sequential(torch.nn.Linear(16, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
+    with pytest.warns(UserWarning, match="Nothing states"):
+        assert_close(by_us(module, images), on_our_pixels(module, tmp_path, images))

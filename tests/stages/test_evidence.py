@@ -130,6 +130,20 @@ def test_only_given_labels_reach_the_core_and_those_are_not_scored(
     )
 
 
+def test_labels_may_be_given_several_times(command, tmp_path, target_images):
+    for name in CLASSES[1:]:
+        (tmp_path / f"{name}.txt").write_text(
+            f"{target_images}/{name}/{name}_0.jpg {name}\n{target_images}/mug/mug_1.jpg none\n"
+        )
+    line = (
+        "adapt --model {model} --data {target} --epochs 0 --overwrite --out {tmp}/o --labels {tmp}/bike.txt"
+    )
+    for more, scored in (("", 36), (" --labels {tmp}/mug.txt", 35)):
+        status, _, err = command(line + more)
+        assert status == 0 and "no such class" not in err
+        assert json.loads((tmp_path / "o/summary.json").read_text())["scored_images"] == scored
+
+
 def test_labels_that_contradict_each_other_are_refused(tmp_path, source_model, target_images):
     (tmp_path / "labels.txt").write_text(
         f"{target_images}/mug/mug_0.jpg mug\n{target_images}/mug/mug_0.jpg bike\n"

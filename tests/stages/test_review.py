@@ -14,7 +14,7 @@ from scipy.stats import multivariate_hypergeom
 import audoformer
 from audoformer import InputError
 from audoformer.reports.interval import Tally, gain_interval, labels_needed
-from tests.support import QUICK, TINY, predictions, write_images
+from tests.support import CLASSES, QUICK, TINY, predictions, write_images
 
 ONE_PASS = QUICK | {"epochs": 0}
 
@@ -88,6 +88,13 @@ def test_the_interval_holds_the_true_gain_and_closes_on_it(run, finished, encodi
     assert (result.low, result.gain, result.high) == pytest.approx((gain,) * 3)
 
 
+def test_blank_rows_may_be_deleted_and_classes_given_by_number(run):
+    audoformer.check(run, more=15, quiet=True)
+    later = [row["path"] for row in listed(run)[15:]]
+    fill(run, lambda path: CLASSES.index(Path(path).parent.name), paths=later)
+    assert (audoformer.check(run).labelled, audoformer.check(run).verdict) == (30, "better")
+
+
 def test_the_command_says_how_many_more_labels_it_needs(command, run):
     first = {row["path"] for row in listed(run)[:2]}
     fill(run, lambda path: Path(path).parent.name if path in first else "?")
@@ -133,12 +140,19 @@ def test_a_datasets_items_can_be_reviewed_too(tmp_path, source_model, photos):
 
     dataset = ImageFolder(photos)
     audoformer.adapt(source_model, dataset, tmp_path / "a", **ONE_PASS)
-    fill(tmp_path / "a", lambda path: dataset.classes[dataset.targets[int(re.search(r"\d+", path)[0])]])
+    fill(
+        tmp_path / "a", lambda path: dataset.classes[dataset.targets[int(re.search(r"item-(\d+)", path)[1])]]
+    )
     assert audoformer.check(tmp_path / "a").verdict == "better"
     summary = audoformer.adapt(
         source_model, dataset, tmp_path / "b", labels=tmp_path / "a/review.csv", **ONE_PASS
     )
     assert (summary.images, summary.scored_images) == (180, 150)
+    other = ImageFolder(write_images(tmp_path / "other", (60, 60, 60), seed=9, haze=0.6))
+    summary = audoformer.adapt(
+        source_model, other, tmp_path / "c", labels=tmp_path / "a/review.csv", **ONE_PASS
+    )
+    assert (summary.images, summary.scored_images) == (210, 180)  # no label went to an item by its position
 
 
 @pytest.mark.parametrize("changed", [31, 40, 100, 1000])
