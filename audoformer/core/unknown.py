@@ -114,7 +114,7 @@ def fit_detector(embeddings: Tensor, logits: Tensor, scores: Tensor, seed: int) 
     similarities = torch.cat([(tile @ exemplars.T).topk(depth).values[:, -1] for tile in tiles])
     usual_logit = _top_logit(logits[rows][known]).median().clamp(min=1e-6)
     parts = centre, exemplars.half(), scores[rows], similarities.quantile(_LONELY), usual_logit
-    return Detector(*(part.cpu() for part in parts), threshold=torch.tensor(THRESHOLD))
+    return Detector._make(part.cpu() for part in (*parts, torch.tensor(THRESHOLD)))
 
 
 def _top_logit(logits: Tensor) -> Tensor:
