@@ -40,6 +40,44 @@ def timed(*arguments):
     return time.perf_counter() - start, output
 
 
+def test_what_each_kind_of_evidence_costs(record, tmp_path):
+    """Each run's own `seconds`, which leave out Python's start and the loading of the model."""
+    import audoformer
+
+    paths = sorted((OFFICE31 / "webcam").rglob("*.jpg"))
+    classes = ROOT / "docs" / "office31-classes.txt"
+    shared = {line.partition(": ")[2] for line in classes.read_text().splitlines()}
+    paths = [path for path in paths if path.parent.name in shared][::4]
+    (labels := tmp_path / "labels.txt").write_text("".join(f"{p} {p.parent.name}\n" for p in paths[::4][:30]))
+    guide = {"guide": "google/siglip-base-patch16-224", "cache_dir": tmp_path / "cache"}
+    cases = {
+        "nothing": {},
+        "30 `--labels`": {"labels": labels},
+        "`--unknown`": {"unknown": True},
+        "an earlier run": {"model": tmp_path / "nothing", "classes": None},
+        "`--guide` SigLIP": guide,
+        "the same guide, cached": guide,
+    }
+    usual = {
+        "model": "timm/resnet18.a1_in1k",
+        "classes": classes,
+        "data": paths,
+        "epochs": 0,
+        "device": "cpu",
+    }
+    runs = {name: audoformer.adapt(**usual | own, out=tmp_path / name) for name, own in cases.items()}
+    assert runs["`--guide` SigLIP"].accuracy_after > runs["nothing"].accuracy_after
+    for name, run in list(runs.items())[1:]:
+        record(
+            device=torch.device("cpu"),
+            table="evidence",
+            case=f"ResNet-18, {len(paths)} images, with {name}",
+            ours=run.seconds,
+            baseline="without",
+            theirs=runs["nothing"].seconds,
+        )
+
+
 def test_adapt_beside_a_loop_that_only_classifies(record, tmp_path, monkeypatch):
     from huggingface_hub import snapshot_download
     from safetensors.numpy import load_file

@@ -60,7 +60,9 @@ def commands(block):
     return [shlex.split(line, comments=True) for line in re.findall(r"(?m)^audoformer-train (.*)", block)]
 
 
-@pytest.mark.parametrize("name", ["README", "usage", "data", "models", "health", "runs", "experiments"])
+@pytest.mark.parametrize(
+    "name", ["README", "usage", "data", "models", "health", "runs", "experiments", "evidence"]
+)
 def test_the_examples_run(name, tmp_path, monkeypatch, backbone, source_images, target_images, source_model):
     """Tiny stand-ins lie under the names that the examples use."""
     (page,) = (page for page in PAGES if page.stem == name)
@@ -77,6 +79,8 @@ def test_the_examples_run(name, tmp_path, monkeypatch, backbone, source_images, 
         write_images(Path("office31", domain), (2, 2, 2))
     if "google/" in page.read_text() and name != "usage":
         write_imagenet_classifier("google/vit-base-patch16-224")
+    if "siglip" in page.read_text():
+        shutil.copytree(backbone, "google/siglip-base-patch16-224")
     if "--out runs/model" not in page.read_text():
         shutil.copytree(source_model, "runs/model")
     if name == "experiments":

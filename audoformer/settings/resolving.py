@@ -44,6 +44,7 @@ DEMO: dict[str, Any] = {
     "flip": False,
     "source_epochs": 4,
     "epochs": 4,
+    "neighbours": 10,  # a digit has 180 images, in several styles that five neighbours keep apart
 }
 _REFERENCE: dict[str, Any] = {
     "precision": "fp32",
