@@ -130,7 +130,7 @@ def adapt(
     network, resolved = open_model(model, chosen)
     labelled = resolved.labels if labelled is None else labelled
     stage = AdaptationStage(resolved, folder, data, network.classes, network.preprocessing, labelled, quiet)
-    stage.prepare_from(Lineage(network, model, chosen), resolved)
+    stage.prepare_from(Lineage(network, model, chosen), resolved, epochs_given="epochs" in chosen)
     with folder.locked():
         return stage.run()
 

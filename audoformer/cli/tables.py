@@ -62,10 +62,7 @@ def print_stage(summary: "Summary", out: Path) -> None:
         f"Model: {out}" + (f"\nPredictions: {out / 'predictions.csv'}" if adapted else ""),
     )
     if adapted and summary.changed_predictions and (out / "review.csv").exists():
-        say(
-            f"For proof, label the images in {out / 'review.csv'} (`report` shows them), then "
-            f"run `check {out}`."
-        )
+        say(f"To label: {out / 'review.csv'}, whose pictures `report {out}` shows")
 
 
 def _verdict(health: Mapping[str, Any]) -> list[str]:

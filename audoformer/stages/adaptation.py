@@ -76,11 +76,23 @@ class AdaptationStage(Stage):
         if given:
             self.inputs["given_labels"] = self.images.digest(self._given)
 
-    def prepare_from(self, lineage: Lineage, settings: Settings) -> None:
+    def prepare_from(self, lineage: Lineage, settings: Settings, epochs_given: bool = True) -> None:
         """The default method starts again from the original model, with what earlier runs remembered."""
         self.lineage = lineage
         tied = self._adaptation is AudoFormerMethod and settings.refit and settings.pseudo_labels == "graph"
-        self.prepare(lineage.start(tied), settings, lineage.parent_digest)
+        model = lineage.start(tied)
+        # Blocks that train move away from the remembered embeddings, which then no longer hold them.
+        if lineage.memory is not None and not epochs_given:
+            self.reporter.say(
+                "This model was adapted before, so only its head is fitted. --epochs fine-tunes it too."
+            )
+            settings = replace(settings, epochs=0)
+        elif lineage.memory is not None and settings.epochs:
+            self.reporter.warn(
+                "Fine-tuning an adapted model can lose accuracy on the earlier kinds of image. "
+                "--epochs 0 keeps it."
+            )
+        self.prepare(model, settings, lineage.parent_digest)
 
     def require_suited(self, model: AudoFormer) -> None:
         settings = self.settings

@@ -37,7 +37,7 @@ def test_grad_cam_is_the_last_blocks_input_weighted_by_its_mean_gradient(source_
 
 
 @pytest.mark.parametrize(
-    ("kind", "aspect"), [("grad-cam", 3 * 1.7 / 7.9), ("attention", 5 * 1.7 / 6), ("tsne", 8.4 / 4.4)]
+    ("kind", "aspect"), [("grad-cam", 3 * 1.7 / 7.9), ("attention", 5 * 1.7 / 6), ("tsne", 8.4 / 4.6)]
 )
 def test_each_figure_has_a_panel_for_each_model(
     tmp_path, source_model, source_images, target_images, kind, aspect

@@ -209,6 +209,15 @@ def test_a_chain_of_runs_stays_tied_to_the_original(
     assert audoformer.evaluate(model, source_images, **QUICK).accuracy >= 95
 
 
+def test_a_chain_fine_tunes_only_when_asked_and_then_warns(tmp_path, source_model, target_images):
+    audoformer.adapt(source_model, target_images, tmp_path / "a", train_blocks=1, **QUICK)
+    audoformer.adapt(tmp_path / "a", target_images, tmp_path / "b", **QUICK)
+    old, new = weights(source_model), weights(tmp_path / "b")
+    assert all(torch.equal(old[key], new[key]) for key in old if key.startswith("backbone."))
+    summary = audoformer.adapt(tmp_path / "b", target_images, tmp_path / "c", epochs=1, **QUICK)
+    assert "--epochs 0" in summary.warnings[0]
+
+
 def test_all_the_evidence_on_the_simulated_card(tmp_path, card, backbone, source_model, target_images):
     write_images(tmp_path / "labels", (1, 1, 1), seed=5, haze=0.6)
     settings = QUICK | {"device": "cuda", "guide": backbone, "labels": tmp_path / "labels", "unknown": True}
