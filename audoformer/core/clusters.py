@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from audoformer.core.graph import Graph
-from audoformer.core.guide import centred, matching, spread
+from audoformer.core.guide import centred, logit_std, matching
 from audoformer.core.propagation import clustered_probs
 from audoformer.core.survey import Survey
 
@@ -29,7 +29,7 @@ def with_named_clusters(survey: Survey, guide_share: float, logits: Tensor) -> T
     graph = survey.graph(guide_share)
     members = _spectral_clusters(survey.graph(guide_share, _NEIGHBOURS), classes)
     debiased = centred(logits - logits.mean(dim=0))
-    debiased = debiased / spread(debiased)
+    debiased = debiased / logit_std(debiased)
     # A large cluster's vote is the surer, but it must not take the name of a small one.
     names = matching(members.T @ debiased / members.sum(dim=0).clamp(min=1).sqrt()[:, None])
     named = names[members.argmax(dim=1)]

@@ -109,7 +109,7 @@ class Fitter:
             "guide_embeddings_weight": trust.embeddings,
             "labels": int((evidence.given >= 0).sum()),
             "unknown_share": strange,
-            "remembered": 0 if self.memory is None else len(self.memory["labels"]),
+            "earlier_images": 0 if self.memory is None else len(self.memory["labels"]),
         }
         warnings = [warning] if warning else []
         if evidence.guide_logits is not None and not trust.logits:

@@ -72,11 +72,11 @@ class Graph:
         """Each image takes about `share` of its probs from its neighbours; an isolated one takes less."""
         pull = self.weights.sum(dim=1, keepdim=True)
         own = pull.mean() * (1 - share) / share
-        weights, kept, spread = self.weights / (pull + own), probs * own / (pull + own), probs
+        weights, kept, propagated = self.weights / (pull + own), probs * own / (pull + own), probs
         for _ in range(_SPREADING_STEPS):
-            spread = F.embedding_bag(self.neighbours, spread, mode="sum", per_sample_weights=weights)
-            spread += kept
-        return spread
+            propagated = F.embedding_bag(self.neighbours, propagated, mode="sum", per_sample_weights=weights)
+            propagated += kept
+        return propagated
 
     def agreement(self, labels: Tensor) -> float:
         """How often neighbours share a label."""

@@ -15,7 +15,7 @@ from audoformer.core.graph import Graph
 from audoformer.core.propagation import clustered_probs
 from audoformer.core.survey import Survey
 
-_GUIDE_SPREAD = 2.5  # the standard deviation of the combined logits, where the guide has all the weight
+_GUIDE_STD = 2.5  # the standard deviation of the combined logits, where the guide has all the weight
 _NAMES_FIT = 0.6, 0.85  # `_fit_of_names` from which a guide's names are believed at all, and in full
 _DEBIASING = 0.9  # of each class's mean logit; the rest still tells of a target that has one class
 _LABELS_TO_VOUCH = 10  # true labels that can overrule that test
@@ -55,8 +55,8 @@ def factors(evidence: Evidence, weight: float) -> tuple[float, float]:
     """What to multiply the model's logits and the guide's by. The guide's own scale makes no difference."""
     if evidence.guide_logits is None or not weight:
         return 1.0, 0.0
-    own, guides = spread(evidence.logits), spread(evidence.guide_logits)
-    together = (1 - weight) * own + weight * _GUIDE_SPREAD
+    own, guides = logit_std(evidence.logits), logit_std(evidence.guide_logits)
+    together = (1 - weight) * own + weight * _GUIDE_STD
     return (1 - weight) * together / own, weight * together / guides
 
 
@@ -68,13 +68,13 @@ def centred(logits: Tensor) -> Tensor:
     return logits - logits.mean(dim=1, keepdim=True)
 
 
-def spread(logits: Tensor) -> float:
+def logit_std(logits: Tensor) -> float:
     return float(centred(logits).square().mean().sqrt()) + 1e-12
 
 
 def matching(scores: Tensor) -> Tensor:
     """A column for each row of a square matrix, nearly one to one, with a high sum (Sinkhorn's method)."""
-    plan = scores * _MATCHING_SHARPNESS / spread(scores)
+    plan = scores * _MATCHING_SHARPNESS / logit_std(scores)
     for _ in range(_MATCHING_STEPS):
         plan = plan.log_softmax(dim=0).log_softmax(dim=1)
     return plan.argmax(dim=1)

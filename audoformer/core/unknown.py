@@ -17,7 +17,7 @@ from audoformer.core.propagation import centroid_cosines
 
 THRESHOLD = 0.5
 
-_SPREAD = 0.85  # the share of an image's evidence that comes from its neighbours
+_NEIGHBOURS_SHARE = 0.85  # the share of an image's evidence that comes from its neighbours
 _CORE = 0.3  # of an average class
 _EMBEDDING_WEIGHT = 0.6  # in an image's likeness to a class; its logit has the rest
 _MEMBER = 0.6  # the likeness from which an image joins its class's centroid
@@ -28,6 +28,7 @@ _LOWEST_BAR = 0.2  # under this, an image is a stranger even on its own
 _LOWEST_GUIDED_BAR = 0.0  # a guide scores low whatever its prompt describes badly, such as portraits
 _APART = 0.88  # the coherence of "stranger or not" from which they are a group
 _MANY = 0.45  # times the bar: a share of the images that the known classes' tails do not reach
+_PUZZLING = 0.5  # their median margin over the next class, as a share of the other images'
 _GAP = 0.1  # half the width of the band around a bar
 _SPARSE = 0.6  # the band is a gap if it holds under this share of the number of images below it
 _SOFTNESS = 0.1  # of the step from known to strange, in familiarity
@@ -41,7 +42,10 @@ _ROWS_AT_ONCE = 4096
 def stranger_scores(graph: Graph, logits: Tensor, guided: bool) -> Tensor:
     """From 0 to 1. Over `THRESHOLD`, an image is taken for a stranger."""
     familiarity = _familiarity(graph, logits)
-    bar = _bar(graph, familiarity) or (_LOWEST_GUIDED_BAR if guided else _LOWEST_BAR)
+    top = graph.propagate(logits, _NEIGHBOURS_SHARE).topk(2).values
+    # A guide is sure of strangers too, so its margins tell nothing.
+    bar = _bar(graph, familiarity, None if guided else top[:, 0] - top[:, 1])
+    bar = bar or (_LOWEST_GUIDED_BAR if guided else _LOWEST_BAR)
     return ((bar - familiarity) / _SOFTNESS).sigmoid()
 
 
@@ -49,7 +53,7 @@ def _familiarity(graph: Graph, logits: Tensor) -> Tensor:
     """About 1 in a class's core, and 0 for an image that is no more like any class than other classes are."""
     count, classes = logits.shape
     size = min(count, max(2, int(_CORE * count / classes)))
-    smoothed = graph.propagate(logits, _SPREAD)
+    smoothed = graph.propagate(logits, _NEIGHBOURS_SHARE)
     members = torch.zeros_like(logits).scatter_(0, smoothed.topk(size, dim=0).indices, 1.0)
     others = members.amax(dim=1, keepdim=True) - members
 
@@ -60,19 +64,23 @@ def _familiarity(graph: Graph, logits: Tensor) -> Tensor:
 
     by_logits = standardised(smoothed)
     for _ in range(_GROWING_ROUNDS):
-        by_embeddings = standardised(graph.propagate(centroid_cosines(graph.whitened, members), _SPREAD))
+        by_embeddings = standardised(
+            graph.propagate(centroid_cosines(graph.whitened, members), _NEIGHBOURS_SHARE)
+        )
         likeness, nearest = by_logits.lerp(by_embeddings, _EMBEDDING_WEIGHT).topk(2)
         members = torch.zeros_like(logits).scatter_(1, nearest[:, :1], (likeness[:, :1] > _MEMBER).to(logits))
     return likeness[:, 0] + _RUNNER_UP * likeness[:, 1].clamp(min=0)
 
 
-def _bar(graph: Graph, familiarity: Tensor) -> float | None:
-    """The highest under which the images keep to themselves, and are either many or beyond a gap."""
+def _bar(graph: Graph, familiarity: Tensor, margins: Tensor | None) -> float | None:
+    """The highest under which images keep to themselves, puzzle the model, and are many or beyond a gap."""
     for bar in _BARS:
         below = familiarity < bar
         many = below.float().mean() > _MANY * bar
         gap = ((familiarity - bar).abs() <= _GAP).sum() + 1 < _SPARSE * (familiarity < bar - _GAP).sum()
-        if (many or gap) and graph.coherence(below.long()) > _APART:
+        # Other kinds of a known class are far from its core too, but the model is nearly as sure of them.
+        puzzling = margins is None or margins[below].nanmedian() < _PUZZLING * margins[~below].nanmedian()
+        if (many or gap) and puzzling and graph.coherence(below.long()) > _APART:
             return bar
     return None
 

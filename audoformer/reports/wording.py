@@ -18,9 +18,9 @@ def evidence_sentences(health: Mapping[str, Any], inputs: Mapping[str, Any]) -> 
         sentences.append(f"It trained on {evidence['labels']:,} true labels, whose images are not scored.")
     if inputs.get("unknown"):
         sentences.append(f"It took {evidence['unknown_share']:.0%} of the images to be of no class.")
-    if evidence["remembered"]:
+    if evidence["earlier_images"]:
         sentences.append(
-            f"It started from the chain's first model, and remembered {evidence['remembered']:,} "
+            f"It started from the chain's first model, and remembered {evidence['earlier_images']:,} "
             "images of earlier runs."
         )
     return sentences

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from audoformer import Adapter
+from audoformer.core import unknown
 from audoformer.core.evidence import Evidence
 from audoformer.core.fitter import Fitter
+from audoformer.core.graph import Graph
 from audoformer.core.unknown import Detector
 from tests.core.seen_by import accuracy, concluded, real, target
 
@@ -20,6 +22,15 @@ def test_strangers_are_found_in_the_fit_and_among_new_images():
     assert accuracy(adapter.labels_, task.labels) > 0.95
     assert adapter.health_["evidence"]["unknown_share"] == pytest.approx(3 / 8, abs=0.03)
     assert accuracy(adapter.predict(new.embeddings, new.logits), new.labels) > 0.95
+
+
+def test_a_far_group_that_the_model_is_nearly_as_sure_of_is_no_group_of_strangers():
+    task = open_set()
+    graph, far = Graph(task.embeddings, 5, 5, "torch"), task.labels < 0
+    bars = [
+        unknown._bar(graph, torch.where(far, 0.3, 1.0), torch.where(far, own, 1.0)) for own in (0.2, 0.62)
+    ]
+    assert bars == [0.55, None]
 
 
 def test_strangers_do_not_move_the_head():

@@ -193,7 +193,7 @@ def test_a_chain_of_runs_stays_tied_to_the_original(
         accuracy = audoformer.evaluate(model, data, **QUICK).accuracy
         given_to_the_core.clear()
         summary = audoformer.adapt(model, data, tmp_path / f"run {week}", **settings)
-        assert summary.accuracy_before == accuracy and bool(summary.health["evidence"]["remembered"]) == (
+        assert summary.accuracy_before == accuracy and bool(summary.health["evidence"]["earlier_images"]) == (
             week > 0
         )
         model = tmp_path / f"run {week}"

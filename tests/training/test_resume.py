@@ -151,7 +151,7 @@ def test_changed_inputs_are_refused_by_name(tmp_path, command, before_step, targ
         ("--epochs 3 --seed 1", "--epochs was 2 and is now 3; --seed was 0 and is now 1"),
         ("--data {tmp}/fewer", "the images changed"),
         ("--overwrite --seed 1", "--overwrite and no --resume"),
-        (f"--model {unbroken}", "the model changed"),
+        (f"--model {unbroken} --epochs 2", "the model changed"),
     ):
         status, _, err = command(f"{with_data(change)} --resume")
         assert status == 2 and message in err
