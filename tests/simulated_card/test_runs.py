@@ -110,6 +110,10 @@ def without_device(create):
     return lambda *args, device=None, **kwargs: create(*args, **kwargs)
 
 
+def empty_on_the_host(like, *size, **options):
+    return torch.empty(*size, **{"dtype": like.dtype} | options)
+
+
 def moving_parameters_only(module, device):
     for weight in module.parameters():
         weight.data = weight.data.to(device)
@@ -122,7 +126,7 @@ FAULTS = {
     "buffers left on the host": (nn.Module, "to", lambda _: moving_parameters_only),
     "a forgotten .cpu()": (Tensor, "cpu", lambda _: lambda tensor: tensor),
     "a .numpy() on the card": (Tensor, "tolist", lambda _: lambda tensor: tensor.detach().numpy().tolist()),
-    "a bank made on the host": (torch, "empty", without_device),
+    "a bank made on the host": (Tensor, "new_empty", lambda _: empty_on_the_host),
     "indices made on the host": (torch, "arange", without_device),
 }
 
