@@ -41,20 +41,19 @@ _ROWS_AT_ONCE = 4096
 
 def stranger_scores(graph: Graph, logits: Tensor, guided: bool) -> Tensor:
     """From 0 to 1. Over `THRESHOLD`, an image is taken for a stranger."""
-    familiarity = _familiarity(graph, logits)
-    top = graph.propagate(logits, _NEIGHBOURS_SHARE).topk(2).values
+    smoothed = graph.propagate(logits, _NEIGHBOURS_SHARE)
+    familiarity, top = _familiarity(graph, smoothed), smoothed.topk(2).values
     # A guide is sure of strangers too, so its margins tell nothing.
     bar = _bar(graph, familiarity, None if guided else top[:, 0] - top[:, 1])
     bar = bar or (_LOWEST_GUIDED_BAR if guided else _LOWEST_BAR)
     return ((bar - familiarity) / _SOFTNESS).sigmoid()
 
 
-def _familiarity(graph: Graph, logits: Tensor) -> Tensor:
+def _familiarity(graph: Graph, smoothed: Tensor) -> Tensor:
     """About 1 in a class's core, and 0 for an image that is no more like any class than other classes are."""
-    count, classes = logits.shape
+    count, classes = smoothed.shape
     size = min(count, max(2, int(_CORE * count / classes)))
-    smoothed = graph.propagate(logits, _NEIGHBOURS_SHARE)
-    members = torch.zeros_like(logits).scatter_(0, smoothed.topk(size, dim=0).indices, 1.0)
+    members = torch.zeros_like(smoothed).scatter_(0, smoothed.topk(size, dim=0).indices, 1.0)
     others = members.amax(dim=1, keepdim=True) - members
 
     def standardised(values: Tensor) -> Tensor:
@@ -68,7 +67,9 @@ def _familiarity(graph: Graph, logits: Tensor) -> Tensor:
             graph.propagate(centroid_cosines(graph.whitened, members), _NEIGHBOURS_SHARE)
         )
         likeness, nearest = by_logits.lerp(by_embeddings, _EMBEDDING_WEIGHT).topk(2)
-        members = torch.zeros_like(logits).scatter_(1, nearest[:, :1], (likeness[:, :1] > _MEMBER).to(logits))
+        members = torch.zeros_like(members).scatter_(
+            1, nearest[:, :1], (likeness[:, :1] > _MEMBER).to(members)
+        )
     return likeness[:, 0] + _RUNNER_UP * likeness[:, 1].clamp(min=0)
 
 

@@ -25,6 +25,7 @@ from audoformer.model.vit_backbone import require_vit
 from audoformer.runs.folder import RunFolder
 from audoformer.runs.lineage import Lineage
 from audoformer.runs.predictions import decide
+from audoformer.runs.scores import score
 from audoformer.runs.storage import model_files
 from audoformer.runtime.hardware import cache_budget
 from audoformer.settings import Settings
@@ -146,12 +147,12 @@ class AdaptationStage(Stage):
         trained_on = (self._given >= 0) | self.lineage.were_labelled(self.images.digests)
         target = TargetFiles(self.images, self.model, old_decision, before, after, trained_on)
         labels = self.images.labels.where(~trained_on, -1)
-        old, new = ((predicted == labels)[labels >= 0].double().mean() for predicted in target.predicted)
+        old, new = (score(predicted, labels, self.images.classes) for predicted in target.predicted)
         for warning in conclusion.warnings:
             self.reporter.warn(warning)
-        if new < old:
+        if old and new and new.accuracy < old.accuracy:
             self.reporter.warn(
-                f"Adaptation lowered the accuracy from {old:.1%} to {new:.1%}. "
+                f"Adaptation lowered the accuracy from {old.accuracy:.1f}% to {new.accuracy:.1f}%. "
                 "Keep the original model, which is unchanged."
             )
         combined = conclusion.labels if method.evidence else None
