@@ -11,12 +11,12 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from audoformer.data.datasets import ITEM_DIGEST, pixel_digest
-from audoformer.data.decoding import FORMATS, Source
+from audoformer.data.decoding import MAX_PIXELS, Source, opened
+from audoformer.data.deep_pixels import DOUBT
 from audoformer.data.preprocessing import Preprocessing
-from audoformer.errors import InputError
+from audoformer.errors import InputError, some_of
 from audoformer.reporting import Reporter
 
-MAX_PIXELS = 100_000_000
 _TOO_LARGE = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels"
 _FILES_IN_FLIGHT = 256
 
@@ -54,9 +54,11 @@ def readable_in_content_order(
     Paths carry labels. Training on this order is what makes its result independent of them.
     """
 
+    doubts: dict[str, list[str]] = {}
+
     def examine(position: int) -> bytes | str:
         rows = {how: whole[position] for how, whole in (squares or {}).items()}
-        return _digest_or_problem(sources[position], rows, digest_of)
+        return _digest_or_problem(sources[position], rows, digest_of, doubts)
 
     good, problems = [], []
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
@@ -75,6 +77,8 @@ def readable_in_content_order(
         )
     for problem in problems:
         reporter.warn(f"Skipped {problem}")
+    for doubt, names in sorted(doubts.items()):
+        reporter.warn(f"{len(names):,} images {doubt}: {some_of(sorted(names), 3)}.")
     return sorted(good)
 
 
@@ -84,9 +88,11 @@ def content_digest(path: Path) -> bytes:
 
 
 def _digest_or_problem(
-    source: Source, rows: Squares, digest_of: Callable[[Image.Image], bytes]
+    source: Source, rows: Squares, digest_of: Callable[[Image.Image], bytes], doubts: dict[str, list[str]]
 ) -> bytes | str:
     def keep(picture: Image.Image) -> None:
+        if DOUBT in picture.info:
+            doubts.setdefault(picture.info[DOUBT], []).append(str(source))
         for how, row in rows.items():
             row[:] = how.square(picture)
 
@@ -94,18 +100,14 @@ def _digest_or_problem(
         if not isinstance(source, Path):
             keep(picture := source.picture())
             return digest_of(picture)
-        with source.open("rb") as file:
-            image = Image.open(file, formats=FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                return _TOO_LARGE
+        with opened(source) as image:
             if not rows:
                 image.draft(None, (1, 1))  # a JPEG shows its damage at an eighth of the size too
             image.load()
             keep(image)
             if ITEM_DIGEST in image.info:
                 return bytes.fromhex(image.info[ITEM_DIGEST])
-            file.seek(0)
-            return hashlib.file_digest(file, "sha256").digest()
+        return content_digest(source)
     except Image.DecompressionBombError:
         return _TOO_LARGE
     except UnidentifiedImageError:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from audoformer.data.decoding import as_shown
+from audoformer.data.deep_pixels import from_array
 from audoformer.data.entries import MAX_IMAGES
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError
@@ -97,13 +98,16 @@ def _label(label: Any, names: Any) -> str | int | None:
 def _picture(image: Any, preprocessing: Callable[[], Preprocessing]) -> Image.Image:
     if isinstance(image, Image.Image):
         return as_shown(image)
-    if isinstance(image, np.ndarray) and image.dtype == np.uint8:
-        return as_shown(Image.fromarray(image))
+    if isinstance(image, np.ndarray) and image.ndim == 3 and image.shape[0] in (1, 3) and image.shape[2] > 4:
+        image = torch.tensor(image)  # channels first, as a processor gives them
+    if isinstance(image, np.ndarray) and (image.ndim == 2 or (image.ndim == 3 and image.shape[2] <= 4)):
+        values = image[..., 0] if image.shape[2:] == (1,) else image
+        return as_shown(Image.fromarray(values) if values.dtype == np.uint8 else from_array(values))
     if isinstance(image, Tensor) and image.ndim == 3 and image.dtype == torch.uint8:
         return as_shown(Image.fromarray(image.cpu().permute(1, 2, 0).squeeze(2).numpy()))
     if isinstance(image, Tensor) and image.ndim == 3 and image.is_floating_point():
         return _from_floats(image.detach().cpu().float(), preprocessing())
-    raise InputError(f"expected a PIL image, an array of bytes or a tensor, not {type(image).__name__}.")
+    raise InputError(f"expected a PIL image, an array or a tensor, not {type(image).__name__}.")
 
 
 def _from_floats(image: Tensor, how: Preprocessing) -> Image.Image:

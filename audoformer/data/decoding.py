@@ -1,15 +1,24 @@
-"""Decode a file into the picture that a viewer shows."""
+"""Decode a file into the picture that a viewer shows, in bounded memory."""
 
+import re
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+
+from audoformer.data import deep_pixels
+from audoformer.data.deep_pixels import DOUBT, STRIP_PIXELS
 
 # Pillow can open more, some of it through outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
+MAX_PIXELS = 100_000_000
+# Pillow holds a pixel in four bytes, so this is one of the largest pictures, or six from a good camera.
+_BYTES_AT_ONCE = 600_000_000
+_TAG = ExifTags.Base
 
 
 class _Item(Protocol):
@@ -20,19 +29,160 @@ Source = Path | _Item
 """An image's file, or an item of a `Dataset`."""
 
 
+class _Gate:
+    """Makes a thread wait while others hold too many decoded pixels. One alone always passes."""
+
+    def __init__(self) -> None:
+        self._held = 0
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def holding(self, pixels: int, bytes_each: int) -> Iterator[None]:
+        if pixels > MAX_PIXELS:
+            raise Image.DecompressionBombError(f"larger than the limit of {MAX_PIXELS // 10**6} megapixels")
+        size = pixels * bytes_each
+        with self._changed:
+            self._changed.wait_for(lambda: not self._held or self._held + size <= _BYTES_AT_ONCE)
+            self._held += size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._held -= size
+                self._changed.notify_all()
+
+
+_GATE = _Gate()
+
+
 @contextmanager
 def opened(source: Source) -> Iterator[Image.Image]:
-    with Image.open(source, formats=FORMATS) if isinstance(source, Path) else source.picture() as image:
-        yield image
+    """With 8 bits a channel, and perhaps a `DOUBT`. A file's pixels are freed on leaving.
+
+    Most files are not decoded until their pixels are asked for.
+    """
+    if not isinstance(source, Path):
+        yield source.picture()
+        return
+    if (image := _by_pillow(source)) is None:
+        with _by_tifffile(source) as picture:
+            yield picture
+        return
+    deep_colour = image.mode == "RGB" and "RGB;16" in str(image.tile[:1])
+    with image, _GATE.holding(image.width * image.height, 16 if deep_colour else 4), closing(image):
+        picture = _with_low_bytes(image, source) if deep_colour else _with_8_bits(image)
+        if image.format == "TIFF" and image.is_animated:
+            picture.info.setdefault(DOUBT, "are stacks of pages, of which only the first is read")
+        with closing(picture):
+            yield picture
 
 
 def as_shown(image: Image.Image) -> Image.Image:
-    """Upright 8-bit RGB, with transparency over white."""
+    """A copy in upright 8-bit RGB, with transparency over white."""
+    if image.width * image.height > 2 * STRIP_PIXELS:
+        return narrowed(image, shown_size(image)[0], Image.Resampling.NEAREST)
+    return _shown(_with_8_bits(image))
+
+
+def shown_size(image: Image.Image) -> tuple[int, int]:
+    return image.size[::-1] if _orientation(image) in (5, 6, 7, 8) else image.size
+
+
+def narrowed(image: Image.Image, width: int, resample: Image.Resampling) -> Image.Image:
+    """`as_shown`, resized to `width` but not in height. It goes by strips, so no whole copy is made."""
+    image = _with_8_bits(image)
+    orientation, (full_width, height) = _orientation(image), shown_size(image)
+    picture, step = Image.new("RGB", (width, height)), max(STRIP_PIXELS // full_width, 1)
+    for top in range(0, height, step):
+        bottom = min(top + step, height)
+        start, stop = (height - bottom, height - top) if orientation in (3, 4, 7, 8) else (top, bottom)
+        box = (start, 0, stop, full_width) if orientation in (5, 6, 7, 8) else (0, start, full_width, stop)
+        # A strip inherits the orientation, and turns itself.
+        picture.paste(_shown(image.crop(box)).resize((width, bottom - top), resample), (0, top))
+    if DOUBT in image.info:
+        picture.info[DOUBT] = image.info[DOUBT]
+    return picture
+
+
+def _shown(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        # convert() would clip 16-bit grey to white, and floats in 0..1 to black.
-        white = 1 if image.mode == "F" else 65535
-        image = Image.fromarray(np.rint(np.asarray(image) / white * 255).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _orientation(image: Image.Image) -> Any:
+    image.load()  # which turns a TIFF upright
+    return image.getexif().get(_TAG.Orientation)
+
+
+def _with_8_bits(image: Image.Image) -> Image.Image:
+    """`convert` would clip 16-bit grey to white, and floats from 0 to 1 to black."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    step = max(STRIP_PIXELS // image.width, 1)
+    boxes = [(0, top, image.width, min(top + step, image.height)) for top in range(0, image.height, step)]
+    picture = deep_pixels.from_strips(lambda: (np.asarray(image.crop(box)) for box in boxes))
+    if getattr(image, "tag_v2", {}).get(_TAG.PhotometricInterpretation) == 0:  # white is zero, as in X-rays
+        picture = ImageOps.invert(picture)
+    picture.info |= {key: value for key, value in image.info.items() if key != "transparency"}
+    return picture
+
+
+def _with_low_bytes(image: Any, file: Path) -> Image.Image:
+    """Of 16-bit colour Pillow keeps the high bytes, which leaves a 12-bit camera's picture nearly black."""
+    if max(high for _, high in image.getextrema()) >= 64:
+        return image
+
+    def swapped(arguments: Any) -> Any:
+        if isinstance(arguments, tuple):
+            return swapped(arguments[0]), *arguments[1:]
+        return re.sub(r";16(.)", lambda order: ";16L" if order[1] == "B" else ";16B", arguments)
+
+    again: Any
+    with Image.open(file, formats=FORMATS) as again:
+        again.tile = [tile._replace(args=swapped(tile.args)) for tile in again.tile]
+        values = np.asarray(image, np.uint16) << 8 | np.asarray(again)
+    picture = deep_pixels.from_array(values)
+    picture.info |= image.info
+    return picture
+
+
+def _by_pillow(file: Path) -> Any:
+    """None for a TIFF that Pillow cannot read (colour in floats) or misreads (deep colour by planes)."""
+    try:
+        image = Image.open(file, formats=FORMATS)
+    except UnidentifiedImageError:
+        with file.open("rb") as content:
+            if content.read(4) in TiffImagePlugin.PREFIXES:
+                return None
+        raise
+    tags = getattr(image, "tag_v2", {})
+    by_planes = tags.get(_TAG.PlanarConfiguration) == 2 and tags.get(_TAG.Compression, 1) == 1
+    if by_planes and len(bits := tags.get(_TAG.BitsPerSample, ())) > 1 and bits[0] > 8:
+        image.close()
+        return None
+    return image
+
+
+@contextmanager
+def _by_tifffile(file: Path) -> Iterator[Image.Image]:
+    import tifffile
+
+    with tifffile.TiffFile(file) as tiff:
+        if not tiff.pages:
+            raise ValueError("a TIFF that is cut short")
+        page = tiff.pages.first
+        if page.samplesperpixel not in (1, 3) or page.imagedepth > 1:
+            raise ValueError(f"it has {page.samplesperpixel} channels; save one, or three as RGB")
+        with _GATE.holding(
+            page.imagewidth * page.imagelength, 2 * page.samplesperpixel * page.bitspersample // 8
+        ):
+            values = np.moveaxis(page.asarray(), 0, 2) if page.axes == "SYX" else page.asarray()
+            picture = Image.fromarray(values) if values.dtype == np.uint8 else deep_pixels.from_array(values)
+            if page.photometric == 0 and page.samplesperpixel == 1:
+                picture = ImageOps.invert(picture)
+            picture.getexif()[_TAG.Orientation] = int(page.tags.valueof(_TAG.Orientation, 1))
+            picture.info["exif"] = picture.getexif().tobytes()
+            with closing(picture):
+                yield picture

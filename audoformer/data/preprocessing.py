@@ -10,11 +10,13 @@ import numpy as np
 from PIL import Image
 
 from audoformer.data import library_transforms
-from audoformer.data.decoding import Source, as_shown, opened
+from audoformer.data.decoding import Source, as_shown, narrowed, opened, shown_size
 from audoformer.errors import InputError
 
 # A strip that is longer than this many times its width is trimmed first, or it would resize to gigabytes.
 _MAX_ASPECT = 32
+# Above this many pixels, a picture is not copied whole on its way to the square.
+_LARGE = 2**22
 
 
 @dataclass(frozen=True)
@@ -76,20 +78,32 @@ class Preprocessing:
 
     def square(self, image: Image.Image) -> np.ndarray:
         """The picture as [side, side, 3] bytes, whose centre crop is what evaluation sees."""
-        image, side = as_shown(image), self.side
+        resample = Image.Resampling[self.interpolation.upper()]
         if self.library:
-            image = Image.fromarray(library_transforms.as_bytes(self.library, len(self.mean))(image))
+            image = Image.fromarray(
+                library_transforms.as_bytes(self.library, len(self.mean))(as_shown(image))
+            )
+        width, height = shown_size(image)
+        shorter = min(width, height)
+        ends = [max(length - _MAX_ASPECT * shorter, 0) // 2 * self.keep_aspect for length in (width, height)]
+        lengths = self.resized_lengths(width - 2 * ends[0], height - 2 * ends[1])
+        if width * height > _LARGE and width > lengths[0] and not any(ends):
+            image = narrowed(image, lengths[0], resample)
+        else:
+            image = as_shown(image)
+        if any(ends):
+            image = image.crop((*ends, width - ends[0], height - ends[1]))
         if len(self.mean) == 1:
             image = image.convert("L")
-        lengths = (side, side)
-        if self.keep_aspect:
-            shorter = min(image.size)
-            left, top = (max(length - _MAX_ASPECT * shorter, 0) // 2 for length in image.size)
-            image = image.crop((left, top, image.width - left, image.height - top))
-            lengths = (side * image.width // shorter, side * image.height // shorter)
         left, top = (self.crop_start(length) - self.margin // 2 for length in lengths)
-        resized = image.resize(lengths, Image.Resampling[self.interpolation.upper()])
-        return np.array(resized.crop((left, top, left + side, top + side)).convert("RGB"))
+        square = image.resize(lengths, resample).crop((left, top, left + self.side, top + self.side))
+        return np.array(square.convert("RGB"))
+
+    def resized_lengths(self, width: int, height: int) -> tuple[int, int]:
+        """What a picture is resized to, before the square is cut from its centre."""
+        if not self.keep_aspect:
+            return self.side, self.side
+        return self.side * width // min(width, height), self.side * height // min(width, height)
 
     def crop_start(self, length: int) -> int:
         spare = length - self.image_size

@@ -1,0 +1,129 @@
+"""Deep pixels and large pictures."""
+
+import struct
+import subprocess
+import sys
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image, ImageOps
+
+from audoformer import InputError
+from audoformer.data import decoding, preprocessing
+from audoformer.data.checking import readable_in_content_order
+from audoformer.data.decoding import as_shown, opened
+from audoformer.data.preprocessing import Preprocessing
+from audoformer.reporting import Reporter
+
+COLOUR = np.random.default_rng(0).integers(0, 256, (24, 40, 3), dtype=np.uint8)
+COLOUR[0, :2] = [[0] * 3, [255] * 3]
+STORED = {
+    "floats to 1": (lambda v: np.float32(v / 255), None),
+    "floats to 255": (np.float32, None),
+    "doubles": (lambda v: v / 255, None),
+    "16 bits": (lambda v: np.uint16(v * 257), None),
+    "14 bits": (lambda v: np.uint16(v * 16383 / 255), "lowest 14 bits"),
+    "12 bits": (lambda v: np.uint16(v * 4095 / 255), "lowest 12 bits"),
+    "8 bits in 16": (np.uint16, "lowest 8 bits"),
+    "counts": (lambda v: np.float32(v * 16), "no usual range"),
+    "standardised": (lambda v: np.float32(v / 50 - 2), "no usual range"),
+    "reflectance": (lambda v: np.float32(v / 1e5), "no usual range"),
+    "Hounsfield": (lambda v: np.int16(v * 8 - 1000), "no usual range"),
+}
+
+
+def read(file):
+    readable_in_content_order([file], False, reporter := Reporter(quiet=True))
+    with opened(file) as image:
+        return np.asarray(as_shown(image), int), reporter.warnings
+
+
+@pytest.mark.parametrize("layout", ["grey", "colour", "planes", "deflated", "big-endian"])
+@pytest.mark.parametrize("kind", STORED)
+def test_a_deep_tiff_gives_its_picture_and_a_guess_is_a_warning(tmp_path, kind, layout):
+    store, doubt = STORED[kind]
+    expected = COLOUR[..., :1] if layout == "grey" else COLOUR
+    values = store(expected.astype(float)).squeeze()
+    tifffile.imwrite(
+        tmp_path / "a.tif",
+        values.transpose(2, 0, 1) if layout == "planes" else values,
+        photometric="minisblack" if layout == "grey" else "rgb",
+        planarconfig="separate" if layout == "planes" else None,
+        compression="zlib" if layout == "deflated" else None,
+        byteorder=">" if layout == "big-endian" else "<",
+    )
+    picture, warnings = read(tmp_path / "a.tif")
+    assert np.abs(picture - expected).max() <= 1
+    assert [doubt in warning and "a.tif" in warning for warning in warnings] == [True] * bool(doubt)
+
+
+def test_twelve_bits_of_colour_in_a_png(tmp_path):
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    rows = b"".join(b"\0" + row.tobytes() for row in (COLOUR * (4095 / 255)).astype(">u2"))
+    parts = b"IHDR" + struct.pack(">IIBBBBB", 40, 24, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND"
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts)))
+    picture, (warning,) = read(tmp_path / "a.png")
+    assert np.abs(picture - COLOUR).max() <= 1 and "12 bits" in warning
+
+
+def test_dark_inverted_and_holed_pictures_are_what_they_show(tmp_path):
+    dark = COLOUR[..., 0] // 8
+    tifffile.imwrite(tmp_path / "dark.tif", dark * np.uint16(257))
+    tifffile.imwrite(tmp_path / "x-ray.tif", (255 - dark) * np.uint16(257), photometric="miniswhite")
+    tifffile.imwrite(tmp_path / "holes.tif", np.float32(np.where(dark, dark / 255, np.nan)))
+    for file in tmp_path.iterdir():
+        picture, warnings = read(file)
+        assert (picture[..., 0] == dark).all() and not warnings, file
+
+
+def test_a_stack_is_a_warning_and_many_channels_are_refused(tmp_path):
+    tifffile.imwrite(tmp_path / "stack.tif", COLOUR.transpose(2, 0, 1), photometric="minisblack")
+    picture, (warning,) = read(tmp_path / "stack.tif")
+    assert (picture[..., 0] == COLOUR[..., 0]).all() and "only the first" in warning
+    bands = np.ones((8, 8, 13), np.uint16)
+    tifffile.imwrite(tmp_path / "bands.tif", bands, photometric="minisblack", planarconfig="contig")
+    with pytest.raises(InputError, match=r"bands\.tif: it has 13 channels"):
+        read(tmp_path / "bands.tif")
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif"])
+def test_strips_give_the_pixels_of_the_whole(tmp_path, monkeypatch, name, orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    pixels = COLOUR if name == "a.jpg" else np.dstack([COLOUR, COLOUR[::-1, :, 0]])
+    Image.fromarray(pixels).save(file := tmp_path / name, exif=exif)
+    squash = Preprocessing(14, (0.5,) * 3, (0.5,) * 3)
+    forms = squash, replace(squash, keep_aspect=True, interpolation="bicubic")
+    expected = [read(file)[0], *(how.read_square(file) for how in forms)]
+    assert expected[0].shape[1::-1] == ImageOps.exif_transpose(Image.open(file)).size
+    monkeypatch.setattr(decoding, "STRIP_PIXELS", 280)
+    monkeypatch.setattr(preprocessing, "_LARGE", 0)
+    assert (read(file)[0] == expected[0]).all()
+    for how, square in zip(forms, expected[1:], strict=True):
+        # Pillow rounds after each axis, and takes a tall picture's axes in the other order.
+        assert np.abs(how.read_square(file).astype(int) - square).max() <= (orientation > 4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_the_largest_pictures_are_held_one_at_a_time(tmp_path):
+    Image.new("RGBA", (9900, 9900), (9, 99, 199, 255)).save(tmp_path / "a.png", compress_level=1)
+    program = f"""
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from audoformer.data.preprocessing import Preprocessing
+
+def peak():
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+how, before = Preprocessing(224, (0.5,) * 3, (0.5,) * 3, keep_aspect=True), peak()
+for square in ThreadPoolExecutor(2).map(how.read_square, [Path({str(tmp_path / "a.png")!r})] * 2):
+    assert (square == (9, 99, 199)).all()
+print(peak() - before)
+"""
+    grown = int(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout)
+    assert grown < 1.5 * 4 * 9900**2
