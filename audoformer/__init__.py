@@ -7,8 +7,10 @@ from audoformer.errors import InputError, TrainingError
 if TYPE_CHECKING:
     from audoformer.api import adapt, check, demo, evaluate, export, load, predict, report, run, train_source
     from audoformer.core.adapter import Adapter
+    from audoformer.methods.own.public import Adaptation
 
 __all__ = [
+    "Adaptation",
     "Adapter",
     "InputError",
     "TrainingError",
@@ -31,6 +33,10 @@ def __getattr__(name: str) -> Any:
         from audoformer.core.adapter import Adapter
 
         return Adapter
+    if name == "Adaptation":
+        from audoformer.methods.own.public import Adaptation
+
+        return Adaptation
     if name in __all__:
         from audoformer import api
 

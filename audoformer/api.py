@@ -18,7 +18,7 @@ from torch import nn
 from audoformer.data.digits import write_digits
 from audoformer.data.image_set import ImageSet, Labels, Reading, locations_in, open_images
 from audoformer.errors import InputError
-from audoformer.methods import refuse_ignored, without_ignored
+from audoformer.methods import choose, refuse_ignored, without_ignored
 from audoformer.model.network import AudoFormer
 from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
@@ -39,7 +39,7 @@ from audoformer.runs.results import Summary
 from audoformer.runs.scores import Scores, score
 from audoformer.runs.storage import CONFIG, WEIGHTS, load_model
 from audoformer.runtime.checks import check_machine, explaining_failures
-from audoformer.settings import DEMO, choose, given, resolve
+from audoformer.settings import DEMO, given, resolve
 from audoformer.stages.adaptation import AdaptationStage
 from audoformer.stages.source import SourceStage
 from audoformer.training.inference import classify_images
@@ -120,7 +120,8 @@ def adapt(
         overwrite: replace a run that `out` holds.
         resume: go on from the last checkpoint in `out`, if there is one.
         quiet: print nothing.
-        settings: such as `epochs=0`, `guide` and `unknown`. `labels` takes all that `data` does.
+        settings: such as `epochs=0`, `guide` and `unknown`. `labels` takes all that `data` does,
+            and `method` a subclass of `Adaptation` too, whose own settings are then keywords.
     """
     labelled = _take_labels(settings)
     chosen = choose(settings, config, "adapt")

@@ -84,6 +84,7 @@ def test_the_examples_run(name, tmp_path, monkeypatch, backbone, source_images, 
     if "--out runs/model" not in page.read_text():
         shutil.copytree(source_model, "runs/model")
     if name == "experiments":
+        shutil.copytree(ROOT / "examples", "examples")
         shutil.copytree(source_model, "runs/adapted")
     names = {}
     for language, block in blocks(page):

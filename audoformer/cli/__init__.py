@@ -7,6 +7,7 @@ import sys
 
 from audoformer.cli import experiments
 from audoformer.cli.commands import app
+from audoformer.cli.own_flags import with_own_flags
 from audoformer.errors import InputError, TrainingError
 from audoformer.processes import STOPPING_SIGNALS
 
@@ -37,10 +38,8 @@ def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     handlers = {number: signal.signal(number, _stop) for number in STOPPING_SIGNALS}
     try:
-        app(
-            _with_channels_joined(sys.argv[1:] if arguments is None else arguments),
-            prog_name="audoformer-train",
-        )
+        words = _with_channels_joined(sys.argv[1:] if arguments is None else arguments)
+        with_own_flags(app, words)(words, prog_name="audoformer-train")
     except (InputError, TrainingError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

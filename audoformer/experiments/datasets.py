@@ -64,7 +64,7 @@ _ALL = (
         [("S", "R")],
         metric="mean_class_accuracy",
         paper_settings={"lr": 1e-3},
-        method_settings={"gsfda": {"neighbours": 10}},
+        method_settings={"gsfda": {"neighbours": 10}, "nrc": {"neighbours": 5, "expanded_neighbours": 5}},
     ),
 )
 

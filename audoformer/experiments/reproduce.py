@@ -1,6 +1,5 @@
 """The paper's Tables 1 to 5."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -11,8 +10,8 @@ from audoformer.experiments import paper
 from audoformer.experiments.datasets import Dataset, Task, find_dataset, task_name
 from audoformer.experiments.tables import Cell, Table
 from audoformer.experiments.workspace import Workspace, read_scores
-from audoformer.methods import adaptation
-from audoformer.settings import Settings, choose, resolve
+from audoformer.methods import adaptation, choose, find_method
+from audoformer.settings import Settings, resolve
 
 BACKBONES = {"vit-b": Settings.backbone, "deit-b": "deit_base_patch16_224.fb_in1k"}
 PAPER_METHODS = ("gsfda", "shot++", "audoformer")
@@ -34,7 +33,7 @@ def reproduce(
     root: str | Path,
     out: str | Path,
     *,
-    methods: Sequence[str] = PAPER_METHODS,
+    methods: Sequence[str | type] = PAPER_METHODS,
     backbones: Sequence[str] = ("vit-b",),
     seeds: Sequence[int] = (0,),
     tasks: Sequence[str] = (),
@@ -44,13 +43,12 @@ def reproduce(
     **settings: Any,
 ) -> dict[str, Table]:
     """Run every task, and write the tables to `out`. Runs that are already there are not run again."""
-    chosen = choose(settings, config, "source", "adapt")
+    compared = [find_method(method) for method in dict.fromkeys(methods)]
+    chosen = choose(settings, config, "source", "adapt", among=compared)
     for name in chosen.keys() & _VARIED_HERE.keys():
         raise InputError(f"`reproduce` sets `{name}` itself: use {_VARIED_HERE[name]}.")
     if not (methods and backbones and seeds):
         raise InputError("--methods, --backbones and --seeds each need at least one value.")
-    for method in methods:
-        adaptation(method)
     seeds = list(dict.fromkeys(choose({"seed": seed}, None, "adapt")["seed"] for seed in seeds))
     found = find_dataset(dataset)
     if resolve(chosen).preset == "paper":
@@ -59,7 +57,7 @@ def reproduce(
         found, Path(root).expanduser(), found.chosen_tasks(list(tasks)), seeds, chosen, Workspace(out, quiet)
     )
 
-    builders = {"comparison": lambda: study.comparison(backbones, methods)}
+    builders = {"comparison": lambda: study.comparison(backbones, compared)}
     if ablations:
         builders |= {
             "adm": lambda: study.adm_ablation(backbones),
@@ -93,9 +91,9 @@ class _Study:
     def comparison(self, backbones: Sequence[str], methods: Sequence[str]) -> Table:
         rows: list[tuple[str, str, str, Grid]] = []
         for backbone in backbones:
-            adapted = {method: self._adapted(backbone, {"method": method}) for method in methods}
+            adapted = [(method, self._adapted(backbone, {"method": method})) for method in methods]
             rows.append((backbone, "source", "Source only", self._source_only(backbone, {})))
-            rows += [(backbone, method, adaptation(method).title, grid) for method, grid in adapted.items()]
+            rows += [(backbone, method, adaptation(method).title, grid) for method, grid in adapted]
 
         by_class = self.dataset.by_class
         columns = list(rows[0][3][0][0]["class_accuracy"]) if by_class else list(map(task_name, self.tasks))
@@ -157,7 +155,7 @@ class _Study:
         def scores(task: Task, settings: Mapping[str, Any]) -> Scores:
             model, label = (
                 self._source(task[0], settings),
-                _label(f"{task_name(task)}-{settings['method']}", settings),
+                _label(f"{task_name(task)}-{adaptation(settings['method']).name}", settings),
             )
             summary = read_scores(self.workspace.adapted(label, model, self.folders[task[1]], settings))
             if summary["accuracy_after"] is None:
@@ -209,5 +207,5 @@ class _Study:
 
 
 def _label(subject: str, settings: Mapping[str, Any]) -> str:
-    backbone = re.sub(r"[^\w.-]", "_", Path(settings["backbone"]).name)
+    backbone = Path(settings["backbone"]).name.replace("+", "_")
     return f"{subject}-{backbone}-seed{settings['seed']}"

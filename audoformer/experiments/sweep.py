@@ -9,11 +9,11 @@ from audoformer.data.image_set import open_images
 from audoformer.errors import InputError
 from audoformer.experiments.tables import Table
 from audoformer.experiments.workspace import Workspace, read_scores
-from audoformer.methods import refuse_ignored, without_ignored
+from audoformer.methods import adaptation, choose, find_method, refuse_ignored, without_ignored
 from audoformer.reports.plots import plot_sweep
 from audoformer.runs.opening import model_folder, open_model
 from audoformer.runs.storage import WEIGHTS
-from audoformer.settings import Job, choose, given, resolve, shown
+from audoformer.settings import Job, given, resolve, shown
 
 MAX_POINTS = 1000
 FIGURE_6 = {"alpha": (0.0, 0.1, 0.3, 0.5, 1.0), "beta": (0.0, 0.05, 0.1, 0.2, 0.5)}
@@ -34,10 +34,11 @@ def sweep(
     if (model is None) == (source is None):
         raise InputError("Give either --model, or --source to train the models too.")
     jobs: tuple[Job, ...] = ("adapt",) if source is None else ("source", "adapt")
-    points = _grid(vary, jobs)
+    methods = [find_method(method) for method in vary.get("method", ()) if method is not None]
+    fixed = choose(settings, config, *jobs, among=methods)
+    points = _grid(vary, jobs, methods or [resolve(fixed).method])
     if both := sorted(points[0].keys() & given(settings).keys()):
         raise InputError(f"`{both[0]}` is both set and varied.")
-    fixed = choose(settings, config, *jobs)
     # A setting has to matter to one of the methods, not to each.
     read = {name for point in points for name in without_ignored(fixed | point)}
     for point in points:
@@ -58,7 +59,9 @@ def sweep(
         if not accuracies:
             classes, skip_bad = open_model(start, chosen)[0].classes, resolve(chosen).skip_bad
             open_images(target, classes, skip_bad, workspace.reporter, "required")
-        summary = read_scores(workspace.adapted(resolve(chosen).method, start, target, chosen))
+        summary = read_scores(
+            workspace.adapted(adaptation(resolve(chosen).method).name, start, target, chosen)
+        )
         figures = [
             [summary[name]] for name in ("accuracy_before", "accuracy_after", "mean_class_accuracy_after")
         ]
@@ -69,9 +72,11 @@ def sweep(
     return table
 
 
-def _grid(vary: Mapping[str, Sequence[Any]], jobs: tuple[Job, ...]) -> list[dict[str, Any]]:
+def _grid(
+    vary: Mapping[str, Sequence[Any]], jobs: tuple[Job, ...], methods: Sequence[str]
+) -> list[dict[str, Any]]:
     axes = {
-        name: [choose({name: value}, None, *jobs).get(name) for value in values]
+        name: [choose({name: value}, None, *jobs, among=methods).get(name) for value in values]
         for name, values in vary.items()
     }
     points = list(itertools.islice(itertools.product(*axes.values()), MAX_POINTS + 1))

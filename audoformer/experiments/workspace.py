@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -11,13 +12,13 @@ from audoformer import api
 from audoformer.data.checking import content_digest
 from audoformer.errors import InputError
 from audoformer.files import json_bytes, require_writable, write_together
-from audoformer.methods import adaptation, without_ignored
+from audoformer.methods import adaptation, choose, without_ignored
 from audoformer.processes import processes_in_all
 from audoformer.reporting import Reporter
 from audoformer.runs.folder import SUMMARY
 from audoformer.runs.migrations import ADDED_SETTINGS
 from audoformer.runs.storage import WEIGHTS
-from audoformer.settings import INHERITED, Job, choose, deciding, names_for, resolve
+from audoformer.settings import INHERITED, SETTINGS, Job, deciding, names_for, resolve
 
 
 class Workspace:
@@ -75,10 +76,13 @@ class Workspace:
             if value or name not in ADDED_SETTINGS
         }
         digest = hashlib.sha256(repr((inputs, str(data.resolve()), weights)).encode())
+        # Runs of a method whose code has since been edited are another method's.
+        digest.update(getattr(resolved.method, "code_digest", "").encode())
         for name in ("classes", "class_shares", "labels"):
             if (file := Path(settings.get(name) or "").expanduser()).is_file():
                 digest.update(content_digest(file))
-        return self.path / kind / f"{label}-{digest.hexdigest()[:8]}"
+        plain_label = re.sub(r"[^\w.+-]", "_", label)
+        return self.path / kind / f"{plain_label}-{digest.hexdigest()[:8]}"
 
     def _is_due(self, folder: Path) -> bool:
         due = not (folder / SUMMARY).exists()
@@ -92,6 +96,7 @@ def read_scores(folder: Path) -> dict[str, Any]:
 
 
 def _for_job(chosen: Mapping[str, Any], job: Job) -> dict[str, Any]:
-    settings = {name: value for name, value in chosen.items() if name in names_for(job)}
+    wanted = [*names_for(job), *(chosen.keys() - SETTINGS.keys() if job == "adapt" else ())]
+    settings = {name: value for name, value in chosen.items() if name in wanted}
     # As a keyword, None would mean the model's own number of blocks.
     return settings | {"train_blocks": "all"} if settings.get("train_blocks", 0) is None else settings

@@ -1,5 +1,6 @@
 """Settings from a YAML file."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ from audoformer.settings.definitions import checked
 
 _MAX_CONFIG_BYTES = 64 * 1024
 
+Check = Callable[[str, Any], Any]
 
-def read_config(path: Path) -> dict[str, Any]:
+
+def read_config(path: Path, check: Check = checked) -> dict[str, Any]:
     try:
         # YAML forbids tabs and no-break spaces where editors and web pages put them.
         text = read_text(path, _MAX_CONFIG_BYTES).expandtabs(2).replace(":\N{NO-BREAK SPACE}", ": ")
-        return _read_settings(yaml.compose(text, yaml.SafeLoader))
+        return _read_settings(yaml.compose(text, yaml.SafeLoader), check)
     except yaml.MarkedYAMLError as error:
         mark = error.context_mark or error.problem_mark
         raise InputError(
@@ -26,7 +29,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise InputError(f"Config file {path}: {first_line(error)}") from error
 
 
-def _read_settings(document: yaml.Node | None) -> dict[str, Any]:
+def _read_settings(document: yaml.Node | None, check: Check) -> dict[str, Any]:
     """From YAML's nodes, which know their lines and keep a key that comes twice."""
     if not isinstance(document, yaml.MappingNode | None):
         raise InputError("it must hold `name: value` lines.")
@@ -40,7 +43,7 @@ def _read_settings(document: yaml.Node | None) -> dict[str, Any]:
             name = key.value.strip(" -").lower().replace("-", "_").replace(" ", "_")
             # The setting's own type reads the rest: YAML takes 010 for eight, and 2024-05-01 for a date.
             typed = node.tag.endswith((":bool", ":null"))
-            value = checked(name, yaml.safe_load(node.value) if typed else node.value)
+            value = check(name, yaml.safe_load(node.value) if typed else node.value)
             if values.setdefault(name, value) != value:
                 raise InputError(f"`{name}` is set twice, to different values.")
         except InputError as error:

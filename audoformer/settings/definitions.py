@@ -4,6 +4,7 @@ import difflib
 import math
 import operator
 import re
+from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from types import NoneType
 from typing import Any, Literal, get_args
@@ -141,7 +142,8 @@ class Settings:
         "audoformer",
         "Method",
         _TRAINING,
-        "audoformer, im, shot, shot++, gsfda or aad. Only gsfda changes the source stage.",
+        "audoformer, im, shot, shot++, gsfda, aad, nrc, tent, or module:Class for one of your own. "
+        "Only gsfda changes the source stage.",
     )
     adm: bool | None = _setting(
         None, "Method", _SOURCE, "Train the auxiliary domain module (ADM).", unset="for a ViT"
@@ -251,8 +253,11 @@ class Settings:
     )
     reference: bool = _setting(False, "Speed", _ALL, "Plain eager fp32 PyTorch everywhere, with no caching.")
 
+    own: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The values of the settings that the method declares."""
 
-SETTINGS: dict[str, Field[Any]] = {setting.name: setting for setting in fields(Settings)}
+
+SETTINGS: dict[str, Field[Any]] = {setting.name: setting for setting in fields(Settings) if setting.metadata}
 
 
 def flag(name: str) -> str:
@@ -278,10 +283,12 @@ def names_for(*jobs: Job) -> list[str]:
     return [name for name, setting in SETTINGS.items() if set(jobs) & set(setting.metadata["jobs"])]
 
 
-def checked(name: str, value: Any) -> Any:
-    """`value` in the setting's own type, if the setting can take it."""
+def checked(name: str, value: Any, own: Mapping[str, Any] | None = None) -> Any:
+    """`value` in the setting's type, if the setting can take it. `own` has the defaults of methods' own."""
+    if own and name in own:
+        return _converted(name, value, type(own[name]))
     if name not in SETTINGS:
-        close = difflib.get_close_matches(name, SETTINGS, n=1)
+        close = difflib.get_close_matches(name, [*SETTINGS, *(own or ())], n=1)
         raise InputError(f"There is no setting '{name}'." + (f" Did you mean '{close[0]}'?" if close else ""))
     rules = SETTINGS[name].metadata
     if (value is None and "unset" in rules) or (name, value) == ("train_blocks", "all"):
@@ -290,8 +297,8 @@ def checked(name: str, value: Any) -> Any:
         (value,) = value
     if name in ("mean", "std"):
         return _channel_values(name, value)
-    value = _converted(name, value)
-    if "choices" in rules or name in ("method", "device"):
+    value = _converted(name, value, value_type(name))
+    if "choices" in rules or name == "device" or (name == "method" and ":" not in value):
         value = value.lower()
     if "choices" in rules and value not in rules["choices"]:
         raise InputError(f"{flag(name)} must be one of {', '.join(rules['choices'])}, not '{value}'.")
@@ -324,8 +331,7 @@ def _channel_values(name: str, value: Any) -> str:
     return ",".join(map(str, values))
 
 
-def _converted(name: str, value: Any) -> Any:
-    kind = value_type(name)
+def _converted(name: str, value: Any, kind: type) -> Any:
     try:
         if (
             isinstance(value, bool) != (kind is bool)

@@ -1,12 +1,13 @@
 """Which value a setting takes: the user's, the model's or the preset's."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from audoformer.errors import InputError
 from audoformer.settings.config_file import read_config
-from audoformer.settings.definitions import Job, Settings, checked, flag, names_for
+from audoformer.settings.definitions import SETTINGS, Job, Settings, checked, flag, names_for
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -59,7 +60,11 @@ _REFERENCE: dict[str, Any] = {
 
 def deciding(settings: Settings, job: Job) -> dict[str, Any]:
     """The settings that this job's result depends on."""
-    return {name: getattr(settings, name) for name in names_for(job) if name not in _INCIDENTAL}
+    own = {f"setting_{name}": value for name, value in settings.own.items() if name not in SETTINGS}
+    values = {name: getattr(settings, name) for name in names_for(job) if name not in _INCIDENTAL}
+    if "method" in values:
+        values["method"] = str(settings.method)
+    return values | own if job == "adapt" else values
 
 
 def given(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,15 +72,18 @@ def given(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if value is not None}
 
 
-def choose(settings: Mapping[str, Any], config: str | Path | None, *jobs: Job) -> dict[str, Any]:
+def choose(
+    settings: Mapping[str, Any], config: str | Path | None, *jobs: Job, own: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """What the user asked for: keywords over the config file.
 
     A keyword that none of the jobs reads is an error. A file may serve several commands, so its other
-    keys are checked and dropped.
+    keys are checked and dropped. `own` has the defaults of the settings that methods declare.
     """
-    used = names_for(*jobs)
-    keywords = {name: checked(name, value) for name, value in given(settings).items()}
-    from_file = read_config(Path(config).expanduser()) if config is not None else {}
+    used = names_for(*jobs) + (list(own) if own and "adapt" in jobs else [])
+    check = partial(checked, own=own)
+    keywords = {name: check(name, value) for name, value in given(settings).items()}
+    from_file = read_config(Path(config).expanduser(), check) if config is not None else {}
     if jobs == ("source",):
         if "epochs" in keywords and "source_epochs" in keywords:
             raise InputError("`epochs` means `source_epochs` here: give only one of them.")
@@ -91,10 +99,12 @@ def choose(settings: Mapping[str, Any], config: str | Path | None, *jobs: Job) -
 
 def resolve(chosen: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> Settings:
     """Lay the user's choices over what a model hands down, and that over the preset."""
-    values = {**PRESETS[chosen.get("preset", "default")], **(inherited or {}), **chosen}
+    own = getattr(chosen.get("method"), "own_settings", {})  # see `methods.find_method`
+    values = {**PRESETS[chosen.get("preset", "default")], **own, **(inherited or {}), **chosen}
     if chosen.get("reference"):
         for name, plain in _REFERENCE.items():
             if chosen.get(name, plain) not in (plain, "auto"):
                 raise InputError(f"--reference runs plain PyTorch, so it cannot go with {flag(name)}.")
         values |= _REFERENCE
-    return Settings(**values)
+    known = {name: value for name, value in values.items() if name in SETTINGS}
+    return Settings(**known, own={name: values[name] for name in own})

@@ -84,7 +84,8 @@ class Stage(ABC):
 
     @property
     def stored_settings(self) -> dict[str, Any]:
-        return {name: getattr(self.settings, name) for name in names_for(self.job)}
+        own = dict(self.settings.own) if self.job == "adapt" else {}
+        return {name: getattr(self.settings, name) for name in names_for(self.job)} | own
 
     def run(self) -> Summary:
         """The caller holds the folder's lock."""

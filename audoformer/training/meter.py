@@ -16,8 +16,7 @@ class Meter:
         self._reset()
 
     def _reset(self) -> None:
-        self._names: list[str] = []
-        self._losses: list[Tensor] = []
+        self._losses: dict[str, list[Tensor]] = {}
         self._waits: list[tuple[Any, Any]] = []
         self._images = 0
         self._started = time.perf_counter()
@@ -30,13 +29,14 @@ class Meter:
             asked = self._now()
 
     def add(self, losses: dict[str, Tensor], images: int) -> None:
-        self._names = list(losses)
-        self._losses.append(torch.stack([loss.detach() for loss in losses.values()]))
+        for name, loss in losses.items():  # a term may come in some steps only
+            self._losses.setdefault(name, []).append(loss.detach())
         self._images += images
 
     def read(self) -> dict[str, float]:
         """Waits for the device."""
-        figures = dict(zip(self._names, torch.stack(self._losses).mean(dim=0).tolist(), strict=True))
+        means = torch.stack([torch.stack(terms).mean() for terms in self._losses.values()])
+        figures = dict(zip(self._losses, means.tolist(), strict=True))
         seconds = time.perf_counter() - self._started
         waited = sum(
             asked.elapsed_time(got) / 1000 if self._on_gpu else got - asked for asked, got in self._waits

@@ -18,7 +18,7 @@ from audoformer.training.prepare import prepare_training
 from tests.support import QUICK, assert_same_training, image_set, logged
 
 
-@pytest.fixture(params=["source", "audoformer", "shot", "shot++", "aad"])
+@pytest.fixture(params=["source", "audoformer", "shot", "shot++", "aad", "nrc"])
 def started_loop(request, source_model, confusing_images):
     def start(device, **chosen):
         model, images = load_model(source_model)[0], image_set(confusing_images)

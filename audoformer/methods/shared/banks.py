@@ -19,7 +19,12 @@ def write_rows(banks: Outputs, indices: Tensor, outputs: Outputs) -> None:
         getattr(banks, name).index_copy_(0, indices, rows)
 
 
+def nearest_rows(banks: Outputs, indices: Tensor, k: int, backend: str = "auto") -> Tensor:
+    """[B, k]: each of these rows' nearest other rows, or all the others if there are fewer."""
+    similarity = (banks.features[indices] @ banks.features.T).scatter_(1, indices[:, None], -2.0)
+    return similarity.topk(min(k, len(banks.logits) - 1)).indices
+
+
 def neighbours_probs(banks: Outputs, indices: Tensor, k: int) -> Tensor:
     """[B, k, classes]: the stored softmax of each of these rows' nearest other rows."""
-    similarity = (banks.features[indices] @ banks.features.T).scatter_(1, indices[:, None], -2.0)
-    return banks.logits[similarity.topk(min(k, len(banks.logits) - 1)).indices].softmax(dim=2)
+    return banks.logits[nearest_rows(banks, indices, k)].softmax(dim=2)
