@@ -1,6 +1,7 @@
 """The two failures that reach a user as a message, not as a traceback."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -9,6 +10,15 @@ class InputError(ValueError):
 
 class TrainingError(RuntimeError):
     """The input was accepted but the job could not finish. The command line exits with status 1."""
+
+
+@contextmanager
+def naming(what: object) -> Iterator[None]:
+    """Put the file or the flag that an `InputError` is about before its message."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{what}: {error}") from error
 
 
 def some_of(names: Sequence[str], most: int = 8) -> str:

@@ -11,14 +11,14 @@ from typing import Any
 from audoformer.errors import InputError
 
 
-def read_text(file: Path, max_bytes: int) -> str:
+def read_text(file: Path, max_bytes: int, errors: str = "strict") -> str:
     """A user's file, in UTF-8 or, as Excel and PowerShell can save it, UTF-16."""
     try:
         with file.open("rb") as opened:
             content = opened.read(max_bytes + 1)
         if len(content) > max_bytes:
             raise InputError(f"it is larger than the limit of {max_bytes:,} bytes.")
-        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), errors).read()
     except OSError as error:
         raise InputError(f"{error.strerror}.") from error
     except UnicodeDecodeError as error:

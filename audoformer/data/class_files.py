@@ -1,41 +1,35 @@
 """The files of --classes and --class-shares: a class on each line, and perhaps a value for it."""
 
-import csv
-import io
-import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from audoformer.data.classes import ClassFinder
-from audoformer.data.entries import ROW_NUMBER_HEADINGS, class_key
-from audoformer.errors import InputError, some_of
+from audoformer.data.entries import class_key
+from audoformer.data.label_maps import Row, as_names_of_rows, label_map
+from audoformer.data.tables import ROW_NUMBER_HEADINGS, Line, columns_of, csv_lines
+from audoformer.errors import InputError, naming, some_of
 from audoformer.files import read_text
 
 _MAX_BYTES = 16 * 2**20
 _ROUGHLY_ALL = 0.85
-_HEADINGS = {"class", "classes", "classname", "label", "name", "old", "oldname", "from"}
-
-_Line = tuple[int, list[str]]
-
-
-class _Row(NamedTuple):
-    line: int
-    name: str
-    value: str
+# Headings, as `class_key` spells them.
+_CLASS = re.compile(r"class(es)?|(class|label|old)?name|label|category|old|from")
+_NEW_NAME = re.compile(r"new(name|class|label)?|renamed?(to)?|merged?(into)?|to")
+_AMOUNT = re.compile(r"counts?|shares?|percent(age)?|proportion|fraction|freq(uency)?|prior|images|n|%")
+_REMARK = re.compile(r"(note|comment|remark|description)s?")
+_NUMBERING = ("", "classid", "labelid", *ROW_NUMBER_HEADINGS)
 
 
 def read_class_names(file: str, classes: Sequence[str]) -> dict[str, str]:
     """The classes to keep, each with its new name."""
     names: dict[str, str] = {}
     spellings: dict[str, str] = {}
-    with _naming("--classes", file):
-        for at, row in _rows_by_class(file, classes, may_name=True):
+    with naming(f"--classes {file}"):
+        for at, row in _rows_by_class(file, classes, shares=False):
             name = row.value or (classes[at] if row.name.isdecimal() else row.name)
             names[classes[at]] = spellings.setdefault(class_key(name), name)
         if len(spellings) < 2:
@@ -48,136 +42,102 @@ def read_shares(setting: str, classes: Sequence[str]) -> Tensor:
     if setting in ("auto", "equal"):
         return torch.full((len(classes),), 1 / len(classes))
     shares = torch.zeros(len(classes), dtype=torch.float64)
-    with _naming("--class-shares", setting):
+    with naming(f"--class-shares {setting}"):
         if not Path(setting).expanduser().exists():
             raise InputError("it is not `auto`, `equal` or a file.")
-        rows = list(_rows_by_class(setting, classes))
-        for at, row in rows:
-            shares[at] = _number(row)
-        if len({row.value.endswith("%") for at, row in rows if shares[at]}) > 1:
-            raise InputError("it mixes percentages with plain numbers.")
-        if not shares.any():
+        rows = dict(_rows_by_class(setting, classes, shares=True))
+        shares[list(rows)] = shares.new_tensor(list(map(_number, rows.values())))
+        if not (in_percent := {row.value.endswith("%") for at, row in rows.items() if shares[at]}):
             raise InputError("it gives no class a share.")
-        whole = 100 if any(row.value.endswith("%") for _, row in rows) else 1
-        if len(rows) < len(classes) and (total := shares.sum() / whole) < _ROUGHLY_ALL:
-            raise InputError(
-                f"its shares add up to {total:.0%}, and the classes that it leaves out would get none. "
-                "List every class that occurs."
-            )
+        if len(in_percent) > 1:
+            raise InputError("it mixes percentages with plain numbers.")
+        if len(rows) < len(classes) and (total := shares.sum() / 100 ** any(in_percent)) < _ROUGHLY_ALL:
+            raise InputError(f"its shares add up to {total:.0%}. List every class that occurs.")
     return (shares / shares.sum()).float()
 
 
-def _number(row: _Row) -> float:
-    text = re.sub(r"[\s%]", "", row.value)
+def _number(row: Row) -> float:
+    text, place = re.sub(r"[\s%]", "", row.value), f"line {row.line}"
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        raise InputError(
-            f"line {row.line}: {row.value} could be thousands or a decimal. Leave out the comma."
-        )
-    try:
-        number = float(text.replace(",", "."))
-    except ValueError:
-        number = math.nan
-    if not 0 <= number < 1e15:
-        raise InputError(
-            f"line {row.line}: expected `class: share` with a share of 0 or more, not {row.value[:80]!r}."
-        )
-    return number
+        raise InputError(f"{place}: {row.value} could be thousands or a decimal. Leave out the comma.")
+    if not re.fullmatch(r"\+?(\d{1,15}[.,]?\d*|[.,]\d+)([eE][+-]?\d\d?)?", text):
+        raise InputError(f"{place}: expected `class: share`, a share of 0 or more, not {row.value[:80]!r}.")
+    return float(text.replace(",", "."))
 
 
-@contextmanager
-def _naming(flag: str, file: str) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, csv.Error) as error:
-        raise InputError(f"{flag} {file}: {error}") from error
-
-
-def _rows_by_class(file: str, classes: Sequence[str], may_name: bool = False) -> Iterator[tuple[int, _Row]]:
-    finder = ClassFinder(classes)
+def _rows_by_class(file: str, classes: Sequence[str], shares: bool) -> Iterator[tuple[int, Row]]:
+    finder, path = ClassFinder(classes), Path(file).expanduser()
+    text, suffix = read_text(path, _MAX_BYTES), path.suffix.lower()
+    rows = label_map(text, suffix, shares) or _table_rows(text, suffix in (".csv", ".tsv"), finder, shares)
     seen: dict[int, int] = {}
-    rows = _below_heading(list(_rows(Path(file).expanduser(), set(classes), finder)), finder)
-    nameless = list(classes) == [str(at) for at in range(len(rows))]
-    if may_name and nameless and not any(row.value or row.name.isdecimal() for row in rows):
-        rows = [_Row(row.line, str(at), row.name) for at, row in enumerate(rows)]
-    for row in rows:
-        matches = finder.matches(row.name)
-        if not matches and re.fullmatch(r"\d{1,9}", row.name) and int(row.name) < len(classes):
-            matches = [int(row.name)]
-        if not matches:
+    for row in rows if shares else as_names_of_rows(rows, classes):
+        if not (matches := finder.rows_for(row.name)):
             close = [name for name in classes if class_key(row.name) in class_key(name)]
             hint = f" Did you mean {some_of([repr(name) for name in close], 3)}?" if close else ""
             raise InputError(f"line {row.line}: the model has no class {row.name[:80]!r}.{hint}")
         if len(matches) > 1:
             choices = some_of([f"{at} for {classes[at]!r}" for at in matches])
             raise InputError(f"line {row.line}: {row.name!r} fits several classes. Write {choices}.")
-        if seen.setdefault(matches[0], row.line) != row.line:
+        if matches[0] in seen:
             raise InputError(f"line {row.line}: {row.name!r} is on line {seen[matches[0]]} already.")
+        seen[matches[0]] = row.line
         yield matches[0], row
 
 
-def _below_heading(rows: list[_Row], finder: ClassFinder) -> list[_Row]:
-    """A heading may stand under a title, and says which column has the class."""
-    for position, row in enumerate(rows):
-        if row.name.isdecimal() or finder.matches(row.name):
+def _table_rows(text: str, is_csv: bool, finder: ClassFinder, shares: bool) -> list[Row]:
+    plain = ((number, _split(line.strip(), finder)) for number, line in enumerate(text.split("\n"), 1))
+    lines = [
+        (number, cells)
+        for number, cells in (csv_lines(text) if is_csv else plain)
+        if cells and (cells[0] in finder.classes or not cells[0].startswith(("#", "sep=")))
+    ]
+    heading, lines = _below_heading(lines, finder, is_csv)
+    columns = columns_of(lines, max((len(cells) for _, cells in lines), default=0))
+    keys = {at: heading[at] if at < len(heading) else "?" for at, cells in enumerate(columns) if any(cells)}
+    if not keys:
+        return []
+    # The classes are under their heading, or beside row numbers, or are those numbers, or come first.
+    numbering = [at for at in keys if keys[at] in _NUMBERING]
+    named = [at for at in keys if (shares or at - 1 in numbering) and finder.names_most_of(columns[at])]
+    likely = [at for at in keys if _CLASS.fullmatch(keys[at])] + named + numbering + [min(keys)]
+    first = next((at for at in likely if any(map(finder.rows_for, columns[at]))), likely[0])
+    others = {
+        at: key for at, key in keys.items() if at not in (first, *numbering) and (heading or at > first)
+    }
+    values = _value_column(others, columns, shares) or [""] * len(lines)
+    return list(map(Row, (line for line, _ in lines), columns[first], values))
+
+
+def _below_heading(lines: list[Line], finder: ClassFinder, is_csv: bool) -> tuple[list[str], list[Line]]:
+    """A heading may stand under a title. pandas heads nameless columns 0, 1 and so on."""
+    for at, (_, cells) in enumerate(lines):
+        keys, below = list(map(class_key, cells)), lines[at + 1 :]
+        numbered = is_csv and ",".join(cells).lstrip(",") in ("0", "0,1", "0,1,2")
+        if numbered and not (cells[0] and any(row[0].isdecimal() for _, row in below)):
+            return keys, below
+        if at > 9 or any(map(finder.rows_for, list(filter(None, cells))[:1])):
             break
-        if class_key(row.name) in _HEADINGS:
-            return rows[position + 1 :]
-        if class_key(row.value) in _HEADINGS:
-            return [
-                _Row(line, right, left) if right else _Row(line, left, "")
-                for line, left, right in rows[position + 1 :]
-            ]
-    return rows
+        kinds = (_CLASS, _NEW_NAME, _AMOUNT) if len(cells) > 1 else (_CLASS,)
+        if any(kind.fullmatch(key) for kind in kinds for key in keys) or keys[0] in ROW_NUMBER_HEADINGS[:3]:
+            return keys, below
+    return [], lines
 
 
-def _rows(file: Path, classes: set[str], finder: ClassFinder) -> Iterator[_Row]:
-    text = read_text(file, _MAX_BYTES)
-    if file.suffix.lower() in (".csv", ".tsv"):
-        table = _without_row_numbers(list(_table_lines(text)), finder)
-        lines = [(number, [cell for cell in cells if cell]) for number, cells in table]
-    else:
-        lines = [(number, _split(line.strip(), classes)) for number, line in enumerate(text.split("\n"), 1)]
-    for number, cells in lines:
-        if not cells or (cells[0].startswith(("#", "sep=")) and cells[0] not in classes):
-            continue
-        if len(cells) > 2:
-            raise InputError(
-                f"line {number}: expected a class and at most one value, not {len(cells)} cells."
-            )
-        yield _Row(number, cells[0], "".join(cells[1:]))
+def _value_column(keys: dict[int, str], columns: list[list[str]], shares: bool) -> list[str]:
+    numeric = [at for at in keys if all(re.fullmatch(r"[\d\s.,%eE+-]*", cell) for cell in columns[at])]
+    chosen = [at for at in keys if (_AMOUNT if shares else _NEW_NAME).fullmatch(keys[at])]
+    if shares and not chosen and len(numeric) > 1 and keys[numeric[0]] != "?":
+        titles = some_of([f"`{keys[at]}`" for at in numeric])
+        raise InputError(f"several columns could be the share ({titles}): head the right one `share`.")
+    # Counts and remarks beside the classes are no new names for them.
+    wordy = [at for at in keys if keys[at] == "?" or not (at in numeric or _REMARK.fullmatch(keys[at]))]
+    return next((columns[at] for at in chosen + ([*numeric, *keys] if shares else wordy)), [])
 
 
-def _table_lines(text: str) -> Iterator[_Line]:
-    separator = next((mark for mark in "\t;" if mark in text), ",")
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    for number, row in enumerate(reader, 1):
-        cells = [cell.strip() for cell in row]
-        if any("\n" in cell for cell in cells):
-            raise InputError(f"line {number}: a quote is opened and not closed.")
-        if any(cells):
-            yield number, cells
-
-
-def _without_row_numbers(lines: list[_Line], finder: ClassFinder) -> list[_Line]:
-    """pandas numbers a table's rows in a first column. Beside new names, the numbers are the classes."""
-    if len(lines) < 2 or len(heading := lines[0][1]) < 2 or finder.matches(heading[0]):
-        return lines
-    body = lines[1:]
-    if class_key(heading[0]) not in ("", *ROW_NUMBER_HEADINGS) or not any(cells[0] for _, cells in body):
-        return lines
-    rest = [(number, cells[1:]) for number, cells in lines]
-    if len(heading) > 2:
-        return rest
-    numbered = all(cells[0].isdecimal() for _, cells in body)
-    of_classes = any(finder.matches(cell) for _, cells in body for cell in cells if not cell.isdecimal())
-    return rest[1:] if numbered and of_classes else body
-
-
-def _split(line: str, classes: set[str]) -> list[str]:
-    if line in classes:
+def _split(line: str, finder: ClassFinder) -> list[str]:
+    if line in finder.classes:
         return [line]
     line = line.partition(" # ")[0]
-    # At the last mark, since a class's name may hold one.
-    match = re.fullmatch(r"(.+)[:=\t](.*)", line)
+    match = re.fullmatch(r"(.+)[:=\t](.*)", line)  # at the last mark, since a class's name may hold one
     cells = [cell.strip() for cell in (match.groups() if match else [line])]
     return [re.sub(r"""^(["'])(.*)\1$""", r"\2", cell) for cell in cells if cell]

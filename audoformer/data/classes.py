@@ -1,8 +1,9 @@
 """Turn a listing's labels into indices of a model's classes."""
 
+import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from audoformer.data.entries import Entry, class_key
 from audoformer.errors import InputError, some_of
@@ -12,8 +13,12 @@ UNLABELLED = -1
 MAX_CLASSES = 100_000
 # What someone who labels images writes in place of a class, as `class_key` spells it.
 NO_CLASS = ("none", "noneofthese", "other", "unknown")
-CANNOT_TELL = ("", "?", "na", "n/a", "nan", "-")
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+CANNOT_TELL = ("", "?", "na", "n/a", "nan", "-", "--")
+SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_HOW_TO_NAME = (
+    "give --classes a file with every name in the head's order: torchvision's ImageFolder sorts them "
+    "as 1, 10, 2, B, a, and timm as 1, 2, 10, a, B."
+)
 
 
 def source_classes(entries: Sequence[Entry], reporter: Reporter) -> list[str]:
@@ -27,11 +32,11 @@ def source_classes(entries: Sequence[Entry], reporter: Reporter) -> list[str]:
     if all(isinstance(label, int) for label in labels):
         classes = _names_for_indices(entries, reporter)
     else:
-        classes = _one_spelling_each(entries)
+        classes = _one_spelling_each(entries, reporter)
     require_class_count(len(classes))
     if len(classes) < 2:
         raise InputError(f"The source needs at least two classes; it has only '{classes[0]}'.")
-    if {class_key(name) for name in classes} <= _SPLIT_NAMES and "train" in map(class_key, classes):
+    if {class_key(name) for name in classes} <= SPLIT_NAMES and "train" in map(class_key, classes):
         raise InputError(f"{some_of(classes)} look like splits, not classes: give the folder of one of them.")
     return classes
 
@@ -41,16 +46,20 @@ def require_class_count(count: int) -> None:
         raise InputError(f"{count:,} classes are more than the limit of {MAX_CLASSES:,}.")
 
 
-def _one_spelling_each(entries: Sequence[Entry]) -> list[str]:
-    """Folders that differ in case are different classes. A list's `Mug` and `mug` are one, typed twice."""
+def _one_spelling_each(entries: Sequence[Entry], reporter: Reporter) -> list[str]:
+    """Folders and letters that differ in case are different classes. A list's `Mug` and `mug` are one."""
     spellings = Counter(str(entry.label) for entry in entries)
     folders = {part for parent in {entry.path.parent for entry in entries} for part in parent.parts}
-    classes = {name for name in spellings if name in folders}
+    classes = {name for name in spellings if name in folders or len(name) == 1}
     keys = set(map(class_key, classes))
     for name, _ in spellings.most_common():
         if class_key(name) not in keys:
             keys.add(class_key(name))
             classes.add(name)
+    if merged := sorted(spellings.keys() - classes):
+        reporter.warn(
+            f"Taken for other spellings of a class, not for classes of their own: {some_of(merged)}."
+        )
     return sorted(classes)
 
 
@@ -61,6 +70,9 @@ def _names_for_indices(entries: Sequence[Entry], reporter: Reporter) -> list[str
     folders = sorted({entry.path.parent.name for entry in entries})
     if len(folders) != count:
         return [str(index) for index in range(count)]
+    counted = sorted(folders, key=_natural_key)
+    if all(counted[int(entry.label or 0)] == entry.path.parent.name for entry in entries):
+        return counted
     if moved := sum(folders[int(entry.label or 0)] != entry.path.parent.name for entry in entries):
         reporter.warn(
             f"The list's labels count the folder names in sorted order, which gives {moved:,} images "
@@ -69,11 +81,21 @@ def _names_for_indices(entries: Sequence[Entry], reporter: Reporter) -> list[str
     return folders
 
 
+def _natural_key(name: str) -> list[int | str]:
+    """timm's order, in which `class2` comes before `class10` and case does not count."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())]
+
+
+def are_nameless(classes: Sequence[str]) -> bool:
+    """Whether the classes are known by their rows alone, as a bare checkpoint's are."""
+    return all(name in (str(at), f"LABEL_{at}") for at, name in enumerate(classes))
+
+
 class ClassFinder:
     """Finds classes by name: as it is spelt, else loosely, else as one of ImageNet's `mug, coffee mug`."""
 
     def __init__(self, classes: Sequence[str]) -> None:
-        self._exact = {name: [at] for at, name in enumerate(classes)}
+        self.classes = {name: [at] for at, name in enumerate(classes)}
         self._loose: dict[str, list[int]] = defaultdict(list)
         self._synonyms: dict[str, list[int]] = defaultdict(list)
         for at, name in enumerate(classes):
@@ -84,7 +106,28 @@ class ClassFinder:
     def matches(self, name: str) -> list[int]:
         # The apostrophe is the one that keeps a name in our own CSV from being a formula.
         key = class_key(re.sub(r"^'(?=\s*[=+@-])", "", name))
-        return self._exact.get(name) or self._loose.get(key) or self._synonyms.get(key, [])
+        found = self.classes.get(name) or self._loose.get(key) or self._synonyms.get(key, [])
+        if not found and re.fullmatch(r"n\d{8}", name) and (words := _imagenet_names().get(name)):
+            return self.classes.get(words, [])
+        return found
+
+    def rows_for(self, name: str) -> list[int]:
+        """`matches`, or the row that a number stands for."""
+        is_row = re.fullmatch(r"\d{1,9}", name) and int(name) < len(self.classes)
+        return self.matches(name) or ([int(name)] if is_row else [])
+
+    def names_most_of(self, cells: Sequence[str]) -> bool:
+        """Whether a column holds classes. Numbers do not show it: any column may hold small ones."""
+        values = set(filter(None, cells[:1000]))
+        return 2 * sum(not value.isdecimal() and bool(self.matches(value)) for value in values) > len(values)
+
+
+@functools.cache
+def _imagenet_names() -> dict[str, str]:
+    """By the WordNet ids that name the folders of ImageNet and of the sets made from it."""
+    from timm.data import ImageNetInfo
+
+    return dict(ImageNetInfo().label_descriptions(as_dict=True))
 
 
 def label_indices(entries: Sequence[Entry], classes: Sequence[str], reporter: Reporter) -> list[int]:
@@ -107,11 +150,35 @@ def label_indices(entries: Sequence[Entry], classes: Sequence[str], reporter: Re
     indices = [index_of[entry.label] for entry in entries]
     if any(isinstance(label, int) and label >= 0 and classes[label] != str(label) for label in index_of):
         reporter.say(f"The labels are numbers: {_numbering(classes)}.")
+    if doubt := _doubt_of_order(index_of, classes):
+        reporter.warn(doubt)
     if unknown and max(indices) == UNLABELLED:
-        reporter.say(f"Taking the images as unlabelled: the model has no class named {some_of(unknown, 3)}.")
+        hint = f" Its classes are numbers; {_HOW_TO_NAME}" * are_nameless(classes)
+        reporter.say(
+            f"Taking the images as unlabelled: the model has no class named {some_of(unknown, 3)}.{hint}"
+        )
     elif unknown:
         reporter.warn(f"Left out of the accuracy, because the model has no such class: {some_of(unknown)}.")
     return indices
+
+
+def _doubt_of_order(index_of: Mapping[str | int | None, int], classes: Sequence[str]) -> str | None:
+    """Where classes are called by numbers, a number can be a name or a row, and libraries sort them apart."""
+    if not all(name.isdecimal() for name in classes):
+        return None
+    names = [label for label in index_of if isinstance(label, str) and label.isdecimal()]
+    if are_nameless(classes):
+        if names and (len(classes) > 10 or str(len(classes)) in names):
+            return (
+                "Classes that are called by numbers are taken for the head's rows, from 0. If the model was "
+                f"trained on folders from 1, or with ImageFolder on more than ten, {_HOW_TO_NAME}"
+            )
+    elif rows := [at for at in index_of if isinstance(at, int) and at >= 0 and classes[at] != str(at)]:
+        return (
+            f"The labels are taken for rows, so {rows[0]} is the class '{classes[rows[0]]}'. If they are the "
+            "classes' own names, give them in a CSV."
+        )
+    return None
 
 
 def _numbering(classes: Sequence[str]) -> str:

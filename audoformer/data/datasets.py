@@ -15,6 +15,7 @@ from torch.utils.data import ConcatDataset, Subset
 from audoformer.data.decoding import as_shown
 from audoformer.data.deep_pixels import from_array
 from audoformer.data.entries import MAX_IMAGES
+from audoformer.data.label_maps import names_in_order
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError
 
@@ -44,7 +45,7 @@ class DatasetItem:
                 next((item[key] for key in keys if key in item), None) for keys in (_IMAGE_KEYS, _LABEL_KEYS)
             ]
         image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
-        self.label = _label(label, _class_names(self._dataset, self.index))
+        self.label = _label(label, self._dataset, self.index)
         return _picture(image, self._preprocessing)
 
 
@@ -74,25 +75,29 @@ def png_digest(picture: Image.Image) -> bytes:
     return hashlib.sha256(buffer.getvalue()).digest()
 
 
-def _class_names(dataset: Any, index: int) -> Any:
-    """Those that this item's label counts in: a `Subset` and a `ConcatDataset` have none of their own."""
-    if (names := getattr(dataset, "classes", None)) is not None:
-        return names
-    if isinstance(dataset, Subset):
-        return _class_names(dataset.dataset, int(dataset.indices[index]))
-    if isinstance(dataset, ConcatDataset):
-        part = bisect_right(dataset.cumulative_sizes, index)
-        return _class_names(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
-    features = getattr(dataset, "features", None)  # Hugging Face's
-    keys = [key for key in _LABEL_KEYS if isinstance(features, Mapping) and key in features]
-    return getattr(features[keys[0]], "names", None) if features is not None and keys else None
-
-
-def _label(label: Any, names: Any) -> str | int | None:
+def _label(label: Any, dataset: Any, index: int) -> str | int | None:
+    """A number becomes the name that this item's own dataset has for it, since each sorts in its own way."""
     if label is None or isinstance(label, str):
         return label
-    number = int(label)
-    return str(names[number]) if names is not None and number >= 0 else number
+    if (names := _class_names(dataset)) is not None:
+        if getattr(dataset, "target_transform", None) and hasattr(dataset, "targets"):
+            label = dataset.targets[index]  # the names count these, whatever the transform makes of them
+        return str(names[int(label)]) if int(label) >= 0 else int(label)
+    if isinstance(dataset, Subset):
+        return _label(label, dataset.dataset, int(dataset.indices[index]))
+    if isinstance(dataset, ConcatDataset):
+        part = bisect_right(dataset.cumulative_sizes, index)
+        return _label(label, dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+    return int(label)
+
+
+def _class_names(dataset: Any) -> Any:
+    """As torchvision, Hugging Face and timm keep them."""
+    if (names := getattr(dataset, "classes", None)) is not None:
+        return names
+    if isinstance(features := getattr(dataset, "features", None), Mapping):
+        return next((getattr(features[key], "names", None) for key in _LABEL_KEYS if key in features), None)
+    return names_in_order(getattr(getattr(dataset, "reader", dataset), "class_to_idx", None)) or None
 
 
 def _picture(image: Any, preprocessing: Callable[[], Preprocessing]) -> Image.Image:

@@ -9,8 +9,6 @@ MAX_IMAGES = 5_000_000
 # HEIC cannot be decoded. It is listed so that a phone's photographs are named, not silently left out.
 IMAGE_SUFFIX = r"\.(?:jpe?g|jfif|png|webp|bmp|tiff?|gif|avif|p[pgb]m|hei[cf])"
 _IMAGE_NAME = re.compile(IMAGE_SUFFIX + "$", re.IGNORECASE)
-# As `class_key` spells them.
-ROW_NUMBER_HEADINGS = ("id", "index", "idx", "imageid", "no", "#", "unnamed:0")
 
 
 class Entry(NamedTuple):
@@ -26,5 +24,9 @@ def is_image_name(name: str) -> bool:
 
 
 def class_key(name: str) -> str:
-    """What two spellings of one class share: `Back Pack` and `back_pack` have the same key."""
-    return re.sub(r"(?<=.)[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold().strip())
+    """What two spellings of one class share: `Back Pack` and `back_pack` have the same key.
+
+    A sign is no separator, so `A-` is not `A`, and nor is `1-2` the same as `12`.
+    """
+    text = re.sub(r"(?<=\d)([\s_]+|-)(?=\d)", "~", unicodedata.normalize("NFKC", name).casefold().strip())
+    return re.sub(r"(?<=[^\W_])-(?=[^\W_])|[\s_]+-[\s_]+|(?<=.)[\s_]+", "", text)

@@ -1,35 +1,30 @@
-"""Read lists of images: `path label` lines, or a table of paths and class names."""
+"""Read lists of images: `path label` lines, or a table of paths and classes."""
 
-import csv
-import io
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from audoformer.data.entries import (
-    IMAGE_SUFFIX,
-    MAX_IMAGES,
-    ROW_NUMBER_HEADINGS,
-    Entry,
-    class_key,
-    is_image_name,
-)
-from audoformer.errors import InputError
+from audoformer.data import annotations
+from audoformer.data.classes import ClassFinder
+from audoformer.data.entries import IMAGE_SUFFIX, MAX_IMAGES, class_key, is_image_name
+from audoformer.data.tables import ROW_NUMBER_HEADINGS, Line, columns_of, csv_lines
+from audoformer.errors import InputError, naming, some_of
 from audoformer.files import read_text
 
 _MAX_BYTES = 2**30
-_LINE = re.compile(rf'"?(.+{IMAGE_SUFFIX})"?(?:[\s,;]+(.*))?', re.IGNORECASE)
+_LINE = re.compile(rf'"?(.+{IMAGE_SUFFIX})"?(?:[\s,;:]+(.*))?', re.IGNORECASE)
+_LINES_HEADING = re.compile(r"\W*(image|img|file|path)[^./\\\d]*", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d{1,15}([.,]\d+)?(e\+0\d)?")
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-"}
-_SWALLOWED_ROW = re.compile(rf'\n.*{IMAGE_SUFFIX}"? *([,;\t]|$)', re.IGNORECASE | re.MULTILINE)
-_PATH_HEADING = re.compile(r"\W*(?:image|img|file|path)", re.IGNORECASE)
 # As `class_key` spells them, and in the order of preference.
+_ID_HEADINGS = (r"(image|img|file|path|photo)(id|name|path)?|name", r"\w*id(code)?")
 _LABEL_HEADINGS = (
-    *("label", "labels", "class", "classname", "category", "target"),
-    *("labelid", "classid", "classidx", "classindex", "y"),
+    *("label", "labels", "class", "classname", "labelname", "category", "target", "choice"),
+    *("labelid", "classid", "categoryid", "classidx", "classindex", "y"),
 )
+_GRADE_HEADINGS = ("level", "grade", "diagnosis", "stage", "severity")
 
 
 class Row(NamedTuple):
@@ -38,120 +33,102 @@ class Row(NamedTuple):
     label: str
 
 
-def read_rows(file: Path) -> list[Row]:
-    """With the labels as they were typed."""
-    return _read(file)[0]
-
-
-def _read(file: Path) -> tuple[list[Row], bool]:
-    try:
-        text = read_text(file, _MAX_BYTES)
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from error
-    if text.count("\n") > MAX_IMAGES + 1:
-        raise InputError(f"{file} has more than the limit of {MAX_IMAGES:,} lines.")
-    is_table = file.suffix.lower() in (".csv", ".tsv") or _has_tabbed_heading(text)
-    return list((_table_rows if is_table else _line_rows)(file, text)), is_table
-
-
-def read_list(file: Path, classes: Collection[str]) -> list[Entry]:
-    rows, is_table = _read(file)
+def read_list(
+    file: Path, classes: Collection[str] = (), asked_for: bool = True
+) -> tuple[list[Row], dict[str, str | int]]:
+    """The rows as typed, and what their labels mean. A file not `asked_for` must head its labels clearly."""
+    with naming(file):
+        # A file's name may hold any bytes.
+        text, suffix = read_text(file, _MAX_BYTES, errors="surrogateescape"), file.suffix.lower()
+        if text.count("\n") > MAX_IMAGES + 1:
+            raise InputError(f"it has more than the limit of {MAX_IMAGES:,} lines.")
+        first = text.partition("\n")[0].strip()
+        tabbed = "\t" in first and not re.search(f"^#|{IMAGE_SUFFIX}", first, re.IGNORECASE)
+        if is_table := tabbed or suffix in (".csv", ".tsv", *annotations.JSON):
+            lines = annotations.json_lines(text) if suffix in annotations.JSON else csv_lines(text)
+            rows = _table_rows(list(lines), ClassFinder(list(classes)), asked_for)
+        else:
+            rows = list(_line_rows(text))
+        for line, path, label in rows if not text.isascii() else ():
+            if re.search("[\udc80-\udcff]", label if os.path.lexists(file.parent / path) else path + label):
+                raise InputError(f'line {line}: it is not UTF-8 text. Save it so (in Excel, "CSV UTF-8").')
     # A table's numbers are names where the classes are named so, as digits' are.
     names = set(classes or (Path(row.path).parent.name for row in rows)) if is_table else set()
-    labels = _meanings({row.label for row in rows}, names)
-    return [
-        Entry(Path(os.path.normpath(file.parent / row.path)), labels.get(row.label), (file, row.line))
-        for row in rows
-    ]
+    return rows, _meanings({row.label for row in rows}, names)
 
 
-def _meanings(labels: set[str], names: set[str]) -> Mapping[str, str | int]:
+def _meanings(labels: set[str], names: set[str]) -> dict[str, str | int]:
     """Each label as a name or an index. One that stands for a gap is left out."""
     stated = {label for label in labels if label.lower() not in _MISSING or label in names}
-    numbers = {label: number for label in stated if (number := _whole_number(label)) is not None}
-    if len(numbers) < len(stated):
-        return {label: label for label in labels if label}
-    if stated <= names:
-        return {label: label for label in stated}
-    spelt = {label: str(number) for label, number in numbers.items()}
-    return spelt if set(spelt.values()) <= names else numbers
+    # pandas writes 1 as 1.0 in a column with gaps, and NumPy as 1.000e+00.
+    numbers = {label: float(label.replace(",", ".")) for label in stated if _NUMBER.fullmatch(label)}
+    if len(numbers) < len(stated) or not all(map(float.is_integer, numbers.values())) or stated <= names:
+        return {label: label for label in (stated if stated <= names else labels) if label}
+    are_names = {str(int(number)) for number in numbers.values()} <= names
+    return {label: str(int(number)) if are_names else int(number) for label, number in numbers.items()}
 
 
-def _whole_number(label: str) -> int | None:
-    """Also as pandas writes 1 in a column with gaps, 1.0, and as NumPy does, 1.000e+00."""
-    if _NUMBER.fullmatch(label) and (number := float(label.replace(",", "."))).is_integer():
-        return int(number)
-    return None
-
-
-def _has_tabbed_heading(text: str) -> bool:
-    """As Excel's "Text (Tab delimited)" and "Unicode Text" have."""
-    first = text.partition("\n")[0]
-    return "\t" in first.strip() and not first.startswith("#") and not re.search(IMAGE_SUFFIX, first, re.I)
-
-
-def _line_rows(file: Path, text: str) -> Iterator[Row]:
+def _line_rows(text: str) -> Iterator[Row]:
     for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
         if match := _LINE.fullmatch(line):
-            yield Row(number, match[1].replace("\\", "/"), (match[2] or "").strip('"'))
-        elif line and not line.startswith("#") and not (number == 1 and _is_heading(line)):
-            raise InputError(f"{file}, line {number}: expected `image label` or `image`, not {line[:80]!r}.")
+            yield Row(number, match[1], (match[2] or "").strip('"'))
+        elif line and not line.startswith("#") and not (number == 1 and _LINES_HEADING.fullmatch(line)):
+            raise InputError(f"line {number}: expected `image label` or `image`, not {line[:80]!r}.")
 
 
-def _is_heading(line: str) -> bool:
-    return bool(_PATH_HEADING.match(line)) and not re.search(r"[./\\\d]", line)
-
-
-def _table_rows(file: Path, text: str) -> Iterator[Row]:
-    # The separator is the one that splits the first image's path from its neighbours.
-    after = re.search(rf'{IMAGE_SUFFIX}"? *([,;\t]|$)', text, re.IGNORECASE | re.MULTILINE)
-    if after is None:
-        raise InputError(f"{file} has no column of image paths.")
-    separator = after[1] or max(",;\t", key=text[: after.end()].count)
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    heading: list[str] = []
-    columns, last_line = None, 0
-    try:
-        for row in reader:
-            line, last_line = last_line + 1, reader.line_num
-            if last_line > line and any(_SWALLOWED_ROW.search(cell) for cell in row):
-                raise InputError(f"{file}, line {line}: a quote is opened and not closed.")
-            cells = [cell.strip() for cell in row]
-            if not any(cells):
-                continue
-            if columns is None and not any(map(is_image_name, cells)):
-                heading = cells
-                continue
-            columns = columns or _columns(heading, cells)
-            path, label = (cells[at] if at is not None and at < len(cells) else "" for at in columns)
-            if not is_image_name(path):
-                raise csv.Error(f"{path[:80]!r} is not the path of an image")
-            yield Row(line, path.replace("\\", "/"), label)
-    except csv.Error as error:
-        if "field limit" in str(error):  # where an open quote runs on through a long file
-            raise InputError(f"{file}, line {last_line + 1}: a quote is opened and not closed.") from error
-        raise InputError(f"{file}, line {reader.line_num}: {error}.") from error
-
-
-def _columns(heading: list[str], cells: list[str]) -> tuple[int, int | None]:
-    """Where the path and the label stand, from the heading and the first row of data."""
-    images = [at for at, cell in enumerate(cells) if is_image_name(cell)]
-    path = next((at for at in images if re.search(r"[/\\]", cells[at])), images[0])  # not a bare file name
-    keys = [class_key(cell) for cell in heading]
-    for name in _LABEL_HEADINGS:
-        if name in keys:
-            return path, keys.index(name)
+def _table_rows(lines: list[Line], finder: ClassFinder, asked_for: bool) -> list[Row]:
+    start, images = _image_columns(lines)
+    body, heading = lines[start:], lines[start - 1][1] if start else []
+    columns = columns_of(body, max(len(heading), len(body[0][1])))
+    paths = columns[images[0]]
+    if is_image_name(paths[0]) and (odd := [at for at, path in enumerate(paths) if not is_image_name(path)]):
+        count = f" There are {len(odd):,} such rows." * (len(odd) > 1)
+        raise InputError(f"line {body[odd[0]][0]}: {paths[odd[0]][:80]!r} is not an image's path.{count}")
     # A title fills one cell; a heading has one above the paths.
-    titles = dict(enumerate(keys)) if len(keys) > max(path, 1) and keys[path] else {}
-    numbering = {at for at, key in titles.items() if key in ROW_NUMBER_HEADINGS or (at, key) == (0, "")}
-    others = [at for at, cell in enumerate(cells) if cell and at not in {*images, *numbering}]
-    if len(others) > 1:
-        raise csv.Error("several columns could be the class: head the right one `label`")
-    if not others:
-        return path, None if path + 1 in {*images, *numbering} else path + 1
-    if titles.get(others[0]) and _NUMBER.fullmatch(cells[others[0]]):
-        raise csv.Error(
-            f"the numbers under `{heading[others[0]]}` may or may not be classes: "
-            "head the column `label`, or remove it"
-        )
-    return path, others[0]
+    titled = len(heading) > max(images[0], 1) and (heading[images[0]] or any(heading[1:]))
+    titles = dict(enumerate(heading)) if titled else {}
+    others: dict[str | int, list[str]] = {}
+    for at, cells in enumerate(columns):
+        if at not in images and (at or titles.get(0) != ""):  # nor pandas' nameless row numbers
+            others.setdefault(titles.get(at) or at, cells)
+    with naming(f"line {body[0][0]}"):
+        labels = _label_column(others, finder, asked_for) or [""] * len(body)
+    return list(map(Row, (line for line, _ in body), paths, labels))
+
+
+def _image_columns(lines: list[Line]) -> tuple[int, list[int]]:
+    """The first row of data, and the columns that name its image, the fullest first."""
+    for start, (_, cells) in enumerate(lines):
+        if images := [at for at, cell in enumerate(cells) if is_image_name(cell)]:
+            return start, sorted(images, key=lambda at: not re.search(r"[/\\]", cells[at]))
+    for start, (_, cells) in enumerate(lines[:-1][:10], start=1):
+        for pattern in _ID_HEADINGS:
+            if ids := [at for at, cell in enumerate(cells) if re.fullmatch(pattern, class_key(cell))]:
+                return start, ids[:1]
+    raise InputError("it has no column of image paths.")
+
+
+def _label_column(columns: dict[str | int, list[str]], finder: ClassFinder, asked_for: bool) -> list[str]:
+    """`columns` go by their headings or, without one, by their places."""
+    keys = {title: class_key(title) if isinstance(title, str) else "" for title in columns}
+    headed = [title for key in _LABEL_HEADINGS for title in columns if keys[title] == key]
+    others = [title for title in columns if keys[title] not in ROW_NUMBER_HEADINGS and any(columns[title])]
+    if flagged := annotations.one_hot_labels(columns, others, doubtful=bool(headed)):
+        return flagged
+    # Names cannot be counted in the wrong order, so they win over numbers.
+    named = [t for t in headed or others if "pred" not in keys[t] and finder.names_most_of(columns[t])]
+    filled = [title for title in others if columns[title][0]] or others
+    chosen = (named or headed)[:1] if headed else named or filled
+    if len(chosen) > 1:
+        titles = some_of([f"`{title}`" if keys[title] else f"column {int(title) + 1}" for title in chosen])
+        raise InputError(f"several columns could be the class ({titles}): head the right one `label`.")
+    for title in chosen:
+        numbers = bool(_NUMBER.fullmatch(next(filter(None, columns[title]), "")))
+        doubtful = keys[title] and (numbers or not asked_for)
+        if doubtful and not (headed or named or keys[title] in _GRADE_HEADINGS):
+            raise InputError(
+                f"the {'numbers' if numbers else 'values'} under `{title}` may or may not be classes: "
+                "head the column `label`, or remove it."
+            )
+        return list(map(annotations.single_label, columns[title]))
+    return []

@@ -2,15 +2,21 @@
 
 import os
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from audoformer.data.annotations import BESIDE_IMAGES
+from audoformer.data.classes import SPLIT_NAMES, ClassFinder
 from audoformer.data.entries import MAX_IMAGES, Entry, class_key, is_image_name
 from audoformer.data.list_files import read_list
-from audoformer.errors import InputError
+from audoformer.data.locating import locate
+from audoformer.errors import InputError, some_of
 from audoformer.reporting import Reporter
 
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
+# How far below a list its images are looked for. Its folder may be a home, with all else in it.
+_SEARCH_DEPTH = 4
 
 
 def list_images(
@@ -19,17 +25,16 @@ def list_images(
     """List `data`. `classes` are the model's, if there is one yet."""
     # Links stay unresolved: a link's own place is what names its class.
     location = Path(os.path.normpath(Path(data).expanduser().absolute()))
+    reporter = reporter or Reporter(quiet=True)
     try:
         if location.is_dir():
-            entries = _read_folder(
-                location, {class_key(name) for name in classes}, reporter or Reporter(quiet=True)
-            )
+            entries = _read_folder(location, classes, reporter)
         elif not location.exists():
             raise InputError(f"{data} does not exist.")
         elif is_image_name(location.name):
             entries = [Entry(location, None)]
         else:
-            entries = read_list(location, classes)
+            entries = _read_list(location, classes, reporter)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     if not entries:
@@ -37,36 +42,105 @@ def list_images(
     return entries
 
 
-def _read_folder(root: Path, class_keys: set[str], reporter: Reporter) -> list[Entry]:
-    found = list(reporter.track(islice(_walk(root, (), frozenset()), MAX_IMAGES + 1), "Listing images"))
-    if len(found) > MAX_IMAGES:
+def _read_list(
+    file: Path, classes: Collection[str], reporter: Reporter, asked_for: bool = True
+) -> list[Entry]:
+    rows, labels = read_list(file, classes, asked_for)
+    nearby = (parts for parts in _walk(file.parent, depth=_SEARCH_DEPTH) if is_image_name(parts[-1]))
+    paths = locate(file, rows, islice(nearby, MAX_IMAGES), reporter)
+    entries = [
+        Entry(path, labels.get(row.label), (file, row.line)) for path, row in zip(paths, rows, strict=True)
+    ]
+    first: dict[Path, str | int] = {}
+    if twice := [e for e in entries if e.label is not None and first.setdefault(e.path, e.label) != e.label]:
+        names = some_of(list(dict.fromkeys(entry.path.name for entry in twice)), 3)
+        reporter.warn(f"{file.name} gives some images several labels, and each counts: {names}.")
+    if classes:
+        _compare_numbers_with_folders(entries, list(classes), reporter)
+    return entries
+
+
+def _compare_numbers_with_folders(entries: list[Entry], classes: list[str], reporter: Reporter) -> None:
+    """A list that counts from 1, or in another library's order, shows in the folders of its images."""
+    numbered = [
+        (entry.label, entry.path.parent.name)
+        for entry in entries
+        if isinstance(entry.label, int) and 0 <= entry.label < len(classes)
+    ]
+    finder = ClassFinder(classes)
+    matches = {folder: finder.matches(folder) for folder in {folder for _, folder in numbered}}
+    if moved := [(at, folder) for at, folder in numbered if matches[folder] and at not in matches[folder]]:
+        at, folder = moved[0]
+        reporter.warn(
+            f"The list's numbers give {len(moved):,} images a class other than their folder's: {at} is the "
+            f"model's '{classes[at]}', not '{folder}'. If it counts otherwise, give names or the folder."
+        )
+
+
+def _read_folder(root: Path, classes: Collection[str], reporter: Reporter) -> list[Entry]:
+    walked = list(reporter.track(islice(_walk(root), MAX_IMAGES + 1), "Listing images"))
+    if len(walked) > MAX_IMAGES:
         raise InputError(f"{root} holds more than the limit of {MAX_IMAGES:,} images.")
-    level = 0
-    while found and _is_wrapper(found, level, class_keys):
+    found = [parts for parts in walked if parts[-1] not in BESIDE_IMAGES]
+    level, class_keys = 0, {class_key(name) for name in classes}
+    while found and _holds_classes(found, level, class_keys):
         level += 1
-    return [Entry(root.joinpath(*parts), parts[level] if len(parts) > level + 1 else None) for parts in found]
+    entries = [Entry(root.joinpath(*p), p[level] if len(p) > level + 1 else None) for p in found]
+    files = [root.joinpath(*parts) for parts in walked if parts[-1] in BESIDE_IMAGES]
+    return _labelled_by(files, entries, classes, reporter) if files else entries
 
 
-def _is_wrapper(found: list[tuple[str, ...]], level: int, class_keys: set[str]) -> bool:
-    """Whether one folder, such as Office-31's `images`, holds all the class folders at this level."""
-    name = found[0][level]
-    return (
-        all(len(parts) > level + 1 and parts[level] == name for parts in found)
-        and any(len(parts) > level + 2 for parts in found)
-        and class_key(name) not in class_keys
-    )
+def _labelled_by(
+    files: list[Path], entries: list[Entry], classes: Collection[str], reporter: Reporter
+) -> list[Entry]:
+    """The folder's images, with the labels of the files that came with them."""
+    listed: dict[Path, Entry] = {}
+    for file in files:
+        try:
+            if file.suffix == ".parquet":
+                raise InputError(f"{file}: save it as metadata.csv.")
+            rows = _read_list(file, classes, reporter, asked_for=False)
+            listed |= {entry.path: entry for entry in rows if entry.label is not None}
+        except InputError as error:
+            reporter.warn(f"Not taking labels from {error}")
+    if not (count := sum(entry.path in listed for entry in entries)):
+        return entries
+    names = some_of([str(file) for file in files], 3)
+    reporter.say(f"{count:,} of {len(entries):,} images take their labels from {names}.")
+    if absent := sorted(map(str, listed.keys() - {entry.path for entry in entries})):
+        reporter.warn(
+            f"{len(absent):,} images that {files[0].name} labels are not there: {some_of(absent, 3)}."
+        )
+    known = {*classes, *(entry.label for entry in listed.values())}
+    return [listed.get(e.path, e if e.label in known else e._replace(label=None)) for e in entries]
 
 
-def _walk(folder: Path, parts: tuple[str, ...], above: frozenset[Path]) -> Iterator[tuple[str, ...]]:
+def _holds_classes(found: list[tuple[str, ...]], level: int, class_keys: set[str]) -> bool:
+    """Whether the classes are below this level: in one folder such as Office-31's `images`, or in splits.
+
+    A source's splits are left to be refused, or it would train on its own test images.
+    """
+    if any(len(parts) <= level + 1 for parts in found) or all(len(parts) == level + 2 for parts in found):
+        return False
+    names = {parts[level] for parts in found}
+    keys = set(map(class_key, names))
+    return not keys & class_keys and (len(names) == 1 or (keys <= SPLIT_NAMES and bool(class_keys)))
+
+
+def _walk(
+    folder: Path, parts: tuple[str, ...] = (), above: frozenset[Path] = frozenset(), depth: int | None = None
+) -> Iterator[tuple[str, ...]]:
+    """Images, and the files that label them. With a `depth` it is a search, which skips locked folders."""
     real = folder.resolve()
-    if real in above:  # a link back to a folder that contains it
+    if real in above or (depth is not None and len(parts) > depth):  # a link may lead back up
         return
-    with os.scandir(folder) as scan:
+    children = []
+    with suppress(*[OSError] * (depth is not None)), os.scandir(folder) as scan:
         children = sorted(scan, key=lambda child: child.name)
     for child in children:
         if child.name.startswith(".") or child.name in _SYSTEM_FOLDERS:
             continue
         if child.is_dir():
-            yield from _walk(folder / child.name, (*parts, child.name), above | {real})
-        elif is_image_name(child.name):
+            yield from _walk(folder / child.name, (*parts, child.name), above | {real}, depth)
+        elif is_image_name(child.name) or child.name in BESIDE_IMAGES:
             yield (*parts, child.name)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from audoformer.data.classes import CANNOT_TELL, NO_CLASS, ClassFinder
 from audoformer.data.entries import class_key
-from audoformer.data.list_files import read_rows
+from audoformer.data.list_files import read_list
 from audoformer.errors import InputError, some_of
 from audoformer.files import write_together
 from audoformer.reporting import Reporter
@@ -98,7 +98,7 @@ def review_rows(run: StoredRun) -> list[tuple[int, int | None, str]]:
 
     # An image that is listed twice is known by its first draw.
     images = {place(run.listed_path(at)): at for at in [*range(len(run.names)), *run.review_order[::-1]]}
-    return [(row.line, images.get(place(row.path)), row.label) for row in read_rows(file)]
+    return [(row.line, images.get(place(row.path)), row.label) for row in read_list(file)[0]]
 
 
 def _true_classes(run: StoredRun, reporter: Reporter) -> dict[int, int]:

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from audoformer import InputError
@@ -34,6 +36,14 @@ def written(tmp_path, name, text, encoding="utf-8"):
             "utf-8-sig",
         ),
         ("c.csv", ",old,new\n0,backpack,bag\n1,laptop,\n2,notebook,laptop\n3,mug,", "utf-8"),
+        (
+            "c.csv",
+            "class,n,new name,note\nbackpack,3,bag,x\nlaptop,1,,\nnotebook,2,laptop,y\nmug,4,,z",
+            "utf-8",
+        ),
+        ("c.csv", "backpack,bag,big\nlaptop,,\nnotebook,laptop,small\nmug", "utf-8"),
+        ("c.csv", "0,1\nbackpack,bag\nlaptop,\nnotebook,laptop\nmug,", "utf-8"),
+        ("c.json", '{"backpack":"bag",\n\t"laptop":"","notebook":"laptop","mug":"mug"}', "utf-8"),
         ("c.yaml", "backpack: 'bag'\nlaptop  # also below\nnotebook: \"laptop\" # merged\nmug", "utf-8"),
         ("c.csv", "sep=;\rback pack;bag\rlaptop, laptop computer;laptop\rnotebook;laptop\rmug;;", "utf-8"),
     ],
@@ -54,6 +64,14 @@ def test_classes_are_kept_renamed_and_merged(tmp_path, name, text, encoding):
         ("s.csv", ",label,count\n0,mug,3\n1,notebook,1\n"),
         ("s.csv", ",count\nmug,3\nnotebook,1\n"),
         ("s.csv", ",count\n1,3\n5,1\n"),
+        ("s.csv", "class,count,percent\nmug,3,75%\nnotebook,1,25%\n"),
+        ("s.csv", "class_id,class,where,share\n0,mug,desk,.75\n1,notebook,bag,.25\n"),
+        ("s.csv", "mug,3,most\nnotebook,1,few\n"),
+        ("s.csv", "0,mug,3\n1,notebook,1\n"),
+        ("s.csv", ",0\nmug,3\nnotebook,1\n"),
+        ("s.csv", "label,0\nmug,3\nnotebook,1\n"),
+        ("s.csv", ",0,1\n0,mug,3\n1,notebook,1\n"),
+        ("s.json", '{"mug": 3, "notebook": 1}'),
         ("s.tsv", "mug\t3e3\nnotebook\t1 000\n"),
     ],
 )
@@ -94,6 +112,48 @@ def test_row_numbers_beside_classes_rename_nothing(tmp_path, heading):
 )
 def test_a_model_without_names_can_be_given_them(tmp_path, name, text):
     assert read_class_names(written(tmp_path, name, text), ["0", "1"]) == {"0": "mug", "1": "pen"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.csv", "0\nmug\nnotebook"),
+        ("c.csv", "class,count\nmug,30\nnotebook,10"),
+        ("c.csv", "id,class,count,notes\n7,mug,30,white\n8,notebook,10,"),
+        ("c.json", '{"notebook": 1, "mug": 0}'),
+        ("c.yaml", "nc: 2\nnames: ['mug', 'notebook']"),
+    ],
+)
+def test_counts_remarks_and_numbers_rename_nothing(tmp_path, name, text):
+    names = read_class_names(written(tmp_path, name, text), CLASSES)
+    assert list(names.items()) == [("mug", "mug"), ("notebook", "notebook")]
+
+
+@pytest.mark.parametrize("nameless", ["{}", "LABEL_{}"])
+@pytest.mark.parametrize(
+    "names", [list("lkjihgfedcba"), sorted(map(str, range(12)))], ids=["words", "numbers"]
+)
+def test_label_maps_name_the_rows_in_the_heads_order(tmp_path, names, nameless):
+    id2label = {str(at): name for at, name in enumerate(names)}
+    files = {
+        "lines.txt": "\n".join(names),
+        "list.json": json.dumps(names),
+        "config.json": json.dumps({"id2label": id2label}, sort_keys=True),
+        "class_to_idx.json": json.dumps({name: names.index(name) for name in reversed(names)}),
+        "data.yaml": "names:\n" + "".join(f"  {at}: {name}\n" for at, name in id2label.items()),
+        "table.csv": "class,id\n" + "".join(f"{id2label[at]},{at}\n" for at in sorted(id2label)),
+    }
+    if names[0].isdecimal():
+        del files["table.csv"]  # whose `class` column then holds rows
+    classes = list(map(nameless.format, range(12)))
+    for file, text in files.items():
+        found = read_class_names(written(tmp_path, file, text), classes)
+        assert list(found.items()) == list(zip(classes, names, strict=True)), file
+
+
+def test_shares_under_several_unknown_headings_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"several columns .*`train`, `test`"):
+        read_shares(written(tmp_path, "s.csv", "class,train,test\nmug,3,1\nlaptop,1,3"), CLASSES)
 
 
 def test_an_open_quote_is_refused_with_its_line(tmp_path):

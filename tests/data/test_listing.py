@@ -157,7 +157,7 @@ def test_paths_alone_are_unlabelled(tmp_path, name, text):
         ("l.txt", "a.jpg 0\né.jpg 1".encode("cp1252"), r"l\.txt: line 2: .*not UTF-8"),
         ("l.txt", b"\n", "holds no images"),
         ("l.csv", b"a.jpg,mug\nb.doc,mug\n", "line 2"),
-        ("l.csv", b"a.jpg,mug,2024\n", "line 1: several columns"),
+        ("l.csv", b"a.jpg,cup,2024\n", "line 1: several columns"),
         ("l.csv", b"path,Width\na.jpg,2\n", "line 2: the numbers under `Width`"),
         ("l.csv", b'a.jpg,mug\nb.jpg,"mug\nc.jpg,mug\n', "line 2: a quote is opened and not closed"),
         pytest.param("l.csv", b'a.jpg,"mug\n' + b"c.jpg,mug\n" * 20_000, "line 1: a quote", id="long"),

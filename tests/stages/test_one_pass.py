@@ -2,9 +2,11 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
+from timm.data import ImageDataset
 from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
@@ -61,7 +63,9 @@ def test_a_dataset_is_read_once_and_never_written_out(tmp_path, source_model, ta
     assert len(list(tmp_path.rglob("*.png"))) == min(summary.changed_predictions, 30)  # those to be labelled
 
 
-@pytest.mark.parametrize("kind", ["subset", "concatenated", "dicts", "to_tensor"])
+@pytest.mark.parametrize(
+    "kind", ["subset", "concatenated", "dicts", "to_tensor", "timm", "renumbered", "arrays"]
+)
 def test_datasets_as_people_have_them(tmp_path, source_model, target_images, kind):
     for name in CLASSES[1:]:
         (tmp_path / name).symlink_to(target_images / name)
@@ -71,6 +75,9 @@ def test_datasets_as_people_have_them(tmp_path, source_model, target_images, kin
         "concatenated": ConcatDataset([Subset(two, range(12, 24)), Subset(two, range(12))]),
         "dicts": [{"image": image, "label": two.classes[label]} for image, label in two],
         "to_tensor": ImageFolder(tmp_path, ToTensor()),
+        "timm": ImageDataset(str(tmp_path)),
+        "renumbered": ImageFolder(tmp_path, target_transform=lambda label: label + 1),
+        "arrays": [(np.asarray(image) / 255, two.classes[label]) for image, label in two],
     }[kind]
     assert audoformer.evaluate(source_model, dataset, **QUICK) == audoformer.evaluate(
         source_model, tmp_path, **QUICK
