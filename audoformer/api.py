@@ -17,6 +17,7 @@ from torch import nn
 
 from audoformer.data.digits import write_digits
 from audoformer.data.image_set import ImageSet, Labels, Reading, locations_in, open_images
+from audoformer.destination import Destination
 from audoformer.errors import InputError
 from audoformer.methods import choose, refuse_ignored, without_ignored
 from audoformer.model.network import AudoFormer
@@ -25,20 +26,24 @@ from audoformer.reporting import Reporter
 from audoformer.reports.checking import Check, check_run, draw_more
 from audoformer.reports.stored_run import StoredRun, finished_folder
 from audoformer.runs.export import export_model
-from audoformer.runs.folder import ANALYSIS, CHECKPOINT, PREDICTIONS, REPORT, SUMMARY, RunFolder
+from audoformer.runs.folder import FILES, RunFolder
+from audoformer.runs.inputs import input_files, require_apart
 from audoformer.runs.lineage import Lineage
-from audoformer.runs.opening import model_folder, open_backbone, open_model
+from audoformer.runs.names import ANALYSIS, CHECKPOINT, REPORT, STAGES, SUMMARY
+from audoformer.runs.opening import open_backbone, open_model
 from audoformer.runs.predictions import (
+    PREDICTED,
     Prediction,
     decide,
     prediction_rows,
-    require_predictions_file,
     save_predictions,
 )
+from audoformer.runs.recognising import RUN, holds_run
 from audoformer.runs.results import Summary
 from audoformer.runs.scores import Scores, score
-from audoformer.runs.storage import CONFIG, WEIGHTS, load_model
+from audoformer.runs.storage import CONFIG, load_model
 from audoformer.runtime.checks import check_machine, explaining_failures
+from audoformer.runtime.distributed import World
 from audoformer.settings import DEMO, given, resolve
 from audoformer.stages.adaptation import AdaptationStage
 from audoformer.stages.source import SourceStage
@@ -90,9 +95,8 @@ def train_source(
     """
     module = _take_backbone(settings)
     chosen = choose(settings, config, "source")
-    _require_apart(chosen.get("backbone"), out)
     pretrained = functools.cache(lambda: open_backbone(chosen, module))
-    folder = RunFolder(out, overwrite, resume)
+    folder = _run_folder(out, overwrite, resume, chosen, data, config)
     stage = SourceStage(resolve(chosen), folder, data, lambda: pretrained().preprocessing, quiet)
     stage.prepare(pretrained().with_heads(stage.images.classes), pretrained().settings)
     with folder.locked():
@@ -126,8 +130,7 @@ def adapt(
     labelled = _take_labels(settings)
     chosen = choose(settings, config, "adapt")
     refuse_ignored(resolve(chosen), given(settings))
-    _require_apart(model, out)
-    folder = RunFolder(out, overwrite, resume)
+    folder = _run_folder(out, overwrite, resume, chosen, data, labelled, config, model=model)
     network, resolved = open_model(model, chosen)
     labelled = resolved.labels if labelled is None else labelled
     stage = AdaptationStage(resolved, folder, data, network.classes, network.preprocessing, labelled, quiet)
@@ -156,9 +159,9 @@ def run(
     refuse_ignored(resolve(chosen), given(settings))
     if "classes" in given(settings):
         raise InputError("--classes is for `adapt`: train with `source` first.")
-    source_folder, adapted_folder = _stage_folders(out, overwrite, resume)
-    for folder in (source_folder, adapted_folder):
-        _require_apart(chosen.get("backbone"), folder.path)
+    source_folder, adapted_folder = _stage_folders(
+        out, overwrite, resume, chosen, source, target, labelled, config
+    )
     pretrained = functools.cache(lambda: open_backbone(chosen, module))
     first = SourceStage(resolve(chosen), source_folder, source, lambda: pretrained().preprocessing, quiet)
     resolved, classes = pretrained().settings, first.images.classes
@@ -175,8 +178,8 @@ def run(
         first.model.cpu()
         second.prepare_from(Lineage(model, "../source", {}), resolved)
         summary = RunSummary(trained, second.run())
-        if second.trained:
-            (adapted_folder.path.parent / REPORT).unlink(missing_ok=True)  # an overwritten run's
+        if second.trained and is_writer():  # an overwritten run's report
+            Destination(adapted_folder.path.parent, RUN, reporter=second.reporter).remove([REPORT])
         return summary
 
 
@@ -192,8 +195,10 @@ def demo(
     """A `run` from printed to handwritten digits, which are written to `out`/data, and its report."""
     chosen = DEMO | choose(settings, config, "source", "adapt") | {"classes": None}
     refuse_ignored(resolve(chosen), given(settings))
-    _stage_folders(out, overwrite, resume)
+    _stage_folders(out, overwrite, resume, chosen, config)
+    Destination(Path(out).expanduser(), RUN).require([REPORT])
     printed, handwritten = write_digits(Path(out).expanduser() / "data")
+    World.join(check_machine(resolve(chosen))).least(0)  # no process lists the digits before they are whole
     result = run(
         printed, handwritten, out, overwrite=overwrite, resume=resume, quiet=quiet, **without_ignored(chosen)
     )
@@ -213,24 +218,32 @@ def evaluate(model: Model, data: Data, *, quiet: bool = False, **settings: Setti
 
 
 def predict(
-    model: Model, data: Data, out: Location | None = None, *, quiet: bool = False, **settings: Setting
+    model: Model,
+    data: Data,
+    out: Location | None = None,
+    *,
+    overwrite: bool = False,
+    quiet: bool = False,
+    **settings: Setting,
 ) -> list[Prediction]:
     """A class and a confidence for every image of `data`, also written to the CSV file `out` if it is given.
 
     A model that was adapted with `unknown` gives an image of no class an empty label, and every image an
     `unknown_score`.
     """
-    file = None if out is None else Path(out).expanduser()
-    if file is not None:
-        require_predictions_file(file)
-        if file.name == PREDICTIONS and file.with_name(ANALYSIS).exists():
+    if out is not None:
+        file = Path(out).expanduser()
+        if file.is_dir() or file.suffix.lower() != ".csv":
+            raise InputError(f"--out must name a .csv file, not {file}.")
+        if file.name in FILES and file.with_name(ANALYSIS).exists() and holds_run(file.parent):
             raise InputError(f"{file} belongs to a run, whose report needs it. Choose another --out.")
-        if file.resolve() in {Path(place).expanduser().resolve() for place in locations_in(data)}:
-            raise InputError(f"--out would replace the list of images, {out}: choose another file.")
+        inputs = input_files(settings, data, model=model)
+        destination = Destination(file.parent, PREDICTED, inputs, Reporter(quiet), overwrite)
+        destination.require([file.name])
     with _classifying(model, data, settings, quiet, "ignored") as (_, rows):
         written, returned = tee(rows)
-        if file is not None and is_writer():
-            save_predictions(file, written)
+        if out is not None and is_writer():
+            save_predictions(destination, file.name, written)
         return list(returned)
 
 
@@ -254,8 +267,9 @@ def export(model: Model, out: Location, *, overwrite: bool = False, **settings: 
             the files of the library that it came from.
         overwrite: replace a model that `out` holds.
     """
-    _require_apart(model, out)
-    export_model(lambda: load(model, **settings), Path(out).expanduser(), overwrite)
+    path = Path(out).expanduser()
+    require_apart(path, model)
+    export_model(lambda: load(model, **settings), path, overwrite, input_files(settings, model=model))
 
 
 def report(run: Location, *, quiet: bool = False) -> Path:
@@ -300,31 +314,33 @@ def _take_labels(settings: dict[str, Setting]) -> object:
     return labelled
 
 
-def _require_apart(model: Model | None, out: Location) -> None:
-    if isinstance(model, Location):
-        original = Path(model).expanduser()
-        own = {original, model_folder(model) or original}
-        if original.name == WEIGHTS:
-            own.add(original.parent)
-        destination = Path(out).expanduser().resolve()
-        if {destination, destination.parent if destination.name == WEIGHTS else None} & {
-            p.resolve() for p in own
-        }:
-            raise InputError(
-                "--out is the model's own folder. The original is never altered: choose another."
-            )
+def _run_folder(
+    out: Location,
+    overwrite: bool,
+    resume: bool,
+    chosen: Mapping[str, Setting],
+    *read: object,
+    model: Model | None = None,
+) -> RunFolder:
+    """`read` is what else the command reads, beside the model and the files that its settings name."""
+    require_apart(Path(out).expanduser(), model, chosen.get("backbone"), chosen.get("guide"))
+    return RunFolder(out, overwrite, resume, input_files(chosen, *read, model=model))
 
 
-def _stage_folders(out: Location, overwrite: bool, resume: bool) -> tuple[RunFolder, RunFolder]:
+def _stage_folders(
+    out: Location, overwrite: bool, resume: bool, chosen: Mapping[str, Setting], *read: object
+) -> tuple[RunFolder, RunFolder]:
     root = Path(out).expanduser()
+    Destination(root, RUN).require_unlocked()
     if (root / CONFIG).exists() or (root / CHECKPOINT).exists():
         raise InputError(f"{out} already holds a single model, which would hide this run. Use another --out.")
-    adapted = RunFolder(root / "adapted", overwrite, resume)
-    if (root / "source" / SUMMARY).exists() and not (overwrite or resume):
+    source, adapted = (root / stage for stage in STAGES)
+    adapted_folder = _run_folder(adapted, overwrite, resume, chosen, *read)
+    if (source / SUMMARY).exists() and holds_run(source) and not (overwrite or resume):
         raise InputError(
             f"{out} holds an interrupted run. Go on with --resume, or start again with --overwrite."
         )
-    return RunFolder(root / "source", overwrite, resume), adapted
+    return _run_folder(source, overwrite, resume, chosen, *read), adapted_folder
 
 
 @contextmanager

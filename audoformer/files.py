@@ -1,10 +1,8 @@
-"""Write files so that a kill or a full disk leaves the old one whole."""
+"""Text from a user's file, and JSON as it is stored. `destination` does the writing."""
 
 import io
 import json
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,34 +26,5 @@ def read_text(file: Path, max_bytes: int, errors: str = "strict") -> str:
         ) from error
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write that takes `path`'s place once it is whole and on the disk."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def json_bytes(content: Mapping[str, Any]) -> bytes:
     return (json.dumps(content, indent=2) + "\n").encode()
-
-
-def write_together(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Write every file before any takes its place. They then take their places in order."""
-    with ExitStack() as stack:
-        for name in reversed(list(files)):
-            stack.enter_context(replacing(folder / name)).write_bytes(files[name])
-
-
-def require_writable(folder: Path) -> None:
-    """Refuse now what would otherwise fail after the work is done."""
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    if not existing.is_dir():
-        raise InputError(f"Cannot write to {folder}: {existing} is a file, not a folder.")
-    if not os.access(existing, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot write to {folder}: {existing} is not writable.")

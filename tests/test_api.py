@@ -180,7 +180,7 @@ def test_a_damaged_or_newer_model_is_refused(tmp_path, source_model, file, damag
 
 def test_predict_replaces_only_predictions(tmp_path, source_model, target_images):
     (tmp_path / "labels.csv").write_text("path,label\na.jpg,mug\n")
-    with pytest.raises(InputError, match="does not hold predictions"):
+    with pytest.raises(InputError, match="never replaced"):
         audoformer.predict(source_model, target_images, tmp_path / "labels.csv")
     for data in (target_images, target_images / "mug"):
         audoformer.predict(source_model, data, tmp_path / "new.csv", **QUICK)

@@ -16,6 +16,7 @@ LAYERS = [
     {"encoders"},
     {"model"},
     {"data", "core"},
+    {"destination"},
     {"settings", "reporting"},
     {"files", "processes"},
     {"errors"},

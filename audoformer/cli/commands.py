@@ -19,6 +19,7 @@ from audoformer.cli.options import (
     Model,
     Out,
     Overwrite,
+    ReplaceEdited,
     Resume,
     SeveralImages,
     SeveralLabelled,
@@ -137,10 +138,12 @@ def predict(
     model: Model,
     data: SeveralImages,
     out: Annotated[Path, path_option("FILE.csv", "The file to write.")],
+    overwrite: ReplaceEdited = False,
     **settings: Any,
 ) -> None:
     """Write a class and a confidence for every image."""
-    tables.say(f"Wrote {len(audoformer.predict(model, data, out, **settings)):,} predictions to {out}")
+    rows = audoformer.predict(model, data, out, overwrite=overwrite, **settings)
+    tables.say(f"Wrote {len(rows):,} predictions to {out}")
 
 
 @app.command()
@@ -153,7 +156,7 @@ def export(
             "FILE|DIR", "An .onnx file, a .pth state dict, or a folder in the model's original form."
         ),
     ],
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that --out holds.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
     **settings: Any,
 ) -> None:
     """Write a model as ONNX, or back in the form that it came in."""

@@ -7,7 +7,15 @@ import typer
 import yaml
 
 from audoformer.cli import tables
-from audoformer.cli.options import FROM_THE_MODEL, Config, Images, Labelled, path_option, with_settings
+from audoformer.cli.options import (
+    FROM_THE_MODEL,
+    Config,
+    Images,
+    Labelled,
+    ReplaceEdited,
+    path_option,
+    with_settings,
+)
 from audoformer.errors import InputError
 
 app = typer.Typer()
@@ -92,10 +100,11 @@ def figure(
     out: Annotated[Path, path_option("FILE", "The .png, .pdf or .svg file to write.")],
     source: Annotated[Path | None, path_option("DATA", "Source images, for tsne to show too.")] = None,
     count: Annotated[int | None, typer.Option(metavar="N", help="How many of the images to show.")] = None,
+    overwrite: ReplaceEdited = False,
     **settings: Any,
 ) -> None:
     """Draw where models look, or how their features lie."""
     from audoformer.experiments.figures import figure
 
-    figure(kind, model, data, out, source=source, count=count, **settings)
+    figure(kind, model, data, out, source=source, count=count, overwrite=overwrite, **settings)
     print(f"Wrote {out}")

@@ -1,10 +1,14 @@
 """The demo's two domains: digits printed in matplotlib's fonts, and scikit-learn's handwritten digits."""
 
+import io
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
+
+from audoformer.destination import Destination, Kind, State, head
+from audoformer.processes import is_writer
 
 _SIDE = 64
 _INK_HEIGHT = 52
@@ -20,15 +24,25 @@ _FONT_PATTERNS = (
 )
 
 
+def _recognise(file: Path) -> State:
+    grey_square = b"IHDR" + _SIDE.to_bytes(4) * 2 + b"\x08\x00"
+    return State.OURS if grey_square in head(file, 32) else State.FOREIGN
+
+
 def write_digits(folder: Path) -> tuple[Path, Path]:
     """Write both sets as class folders, and return the printed one and the handwritten one."""
     printed, handwritten = folder / "printed", folder / "handwritten"
+    files = {}
     for root, digits in ((printed, _printed()), (handwritten, _handwritten())):
         for number, (digit, ink) in enumerate(digits):
             page = Image.new("L", (_SIDE, _SIDE))
             page.paste(ink, ((_SIDE - ink.width) // 2, (_SIDE - ink.height) // 2))
-            (root / str(digit)).mkdir(parents=True, exist_ok=True)
-            page.save(root / str(digit) / f"{number:04}.png")
+            page.save(buffer := io.BytesIO(), "PNG")
+            files[f"{root.name}/{digit}/{number:04}.png"] = buffer.getvalue()
+    destination = Destination(folder, Kind("demo", _recognise))
+    destination.require(files)
+    if is_writer():
+        destination.write({name: png for name, png in files.items() if head(folder / name, 2**16) != png})
     return printed, handwritten
 
 

@@ -11,12 +11,13 @@ from PIL import Image
 from torch import Tensor
 
 from audoformer.data.image_set import ImageSet, open_images
+from audoformer.destination import Destination
 from audoformer.errors import InputError
-from audoformer.files import require_writable
 from audoformer.model.network import AudoFormer
 from audoformer.model.vit_backbone import require_vit
 from audoformer.reporting import Reporter
 from audoformer.reports import plots, saliency
+from audoformer.runs.inputs import input_files
 from audoformer.runs.opening import open_model
 from audoformer.runtime.checks import check_machine, explaining_failures
 from audoformer.settings import choose, resolve
@@ -34,16 +35,22 @@ def figure(
     *,
     source: str | Path | None = None,
     count: int | None = None,
+    overwrite: bool = False,
     quiet: bool = False,
     **settings: Any,
 ) -> None:
-    """Draw `kind` for the models side by side, on `count` of the images."""
+    """Draw `kind` for the models side by side, on `count` of the images.
+
+    `overwrite` replaces an earlier figure even if it was edited since.
+    """
     file = Path(out).expanduser()
     count = _checked_count(kind, len(models), source, count)
     if file.suffix.lower() not in plots.FORMATS or file.is_dir():
         raise InputError(f"--out must name a {', '.join(plots.FORMATS)} file, not {out}.")
-    require_writable(file.parent)
     chosen, reporter = choose(settings, None, "predict"), Reporter(quiet)
+    inputs = input_files(chosen, data, source)
+    destination = Destination(file.parent, plots.FIGURE, inputs, reporter, overwrite)
+    destination.require([file.name])
     resolved = resolve(chosen)
     device = check_machine(resolved)
     networks = {str(model): open_model(model, chosen)[0] for model in models}
@@ -53,6 +60,8 @@ def figure(
     def sample(location: str | Path) -> tuple[ImageSet, list[int]]:
         # The content order is as good as a shuffle, and the same every time.
         images = open_images(location, classes, resolved.skip_bad, reporter, "ignored")
+        read = map(images.name, range(len(images)))
+        Destination(file.parent, plots.FIGURE, read, reporter, overwrite).require([file.name])
         return images, list(range(len(images)))[:count]
 
     with reporter.showing_bars(), explaining_failures():
@@ -68,7 +77,7 @@ def figure(
                     network.classes[at] for batch in batches for at in batch.logits.argmax(dim=1).tolist()
                 ]
                 panels.append((title, points[: len(shown)], predicted[: len(shown)], points[len(shown) :]))
-            plots.save(plots.feature_maps(panels), file)
+            destination.write({file.name: plots.as_file(plots.feature_maps(panels), file.suffix)})
             return
         columns: list[tuple[str, Sequence[np.ndarray], Sequence[str]]] = []
         for title, network in zip(titles, networks.values(), strict=True):
@@ -78,7 +87,8 @@ def figure(
             columns += (
                 _attention(network, images) if kind == "attention" else [_grad_cam(title, network, images)]
             )
-        plots.plot_heat_maps(saliency.as_pictures(network, images), columns, file)
+        drawn = plots.plot_heat_maps(saliency.as_pictures(network, images), columns)
+        destination.write({file.name: plots.as_file(drawn, file.suffix)})
 
 
 def _checked_count(kind: str, models: int, source: str | Path | None, count: int | None) -> int:

@@ -11,6 +11,7 @@ from audoformer.experiments.datasets import Dataset, Task, find_dataset, task_na
 from audoformer.experiments.tables import Cell, Table
 from audoformer.experiments.workspace import Workspace, read_scores
 from audoformer.methods import adaptation, choose, find_method
+from audoformer.runs.inputs import input_files
 from audoformer.settings import Settings, resolve
 
 BACKBONES = {"vit-b": Settings.backbone, "deit-b": "deit_base_patch16_224.fb_in1k"}
@@ -63,10 +64,11 @@ def reproduce(
             "adm": lambda: study.adm_ablation(backbones),
             "losses": lambda: study.loss_ablation(backbones),
         }
+    study.workspace.require_tables([f"{found.name}-{name}" for name in builders], input_files(chosen, config))
     tables = {}
     for name, build in builders.items():
         tables[name] = build()
-        tables[name].write(study.workspace.path / f"{found.name}-{name}")
+        tables[name].write(study.workspace.path / f"{found.name}-{name}", study.workspace.reporter)
     return tables
 
 

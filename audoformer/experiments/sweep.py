@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from audoformer.data.image_set import open_images
+from audoformer.destination import Destination
 from audoformer.errors import InputError
 from audoformer.experiments.tables import Table
 from audoformer.experiments.workspace import Workspace, read_scores
 from audoformer.methods import adaptation, choose, find_method, refuse_ignored, without_ignored
-from audoformer.reports.plots import plot_sweep
+from audoformer.reports import plots
+from audoformer.runs.inputs import input_files
 from audoformer.runs.opening import model_folder, open_model
 from audoformer.runs.storage import WEIGHTS
 from audoformer.settings import Job, given, resolve, shown
@@ -45,6 +47,10 @@ def sweep(
         refuse_ignored(resolve(fixed | point), (given(settings) | point).keys() - read)
 
     workspace, target = Workspace(out, quiet), Path(target).expanduser()
+    inputs = [file for point in points for file in input_files(fixed | point, target, source, config)]
+    workspace.require_tables(["sweep"], inputs)
+    picture = Destination(workspace.path, plots.FIGURE, inputs, workspace.reporter)
+    picture.require(["sweep.png"])
     table = Table("Accuracy on the target (percent)", [*points[0], "before", "after", "mean class, after"])
     accuracies: list[float] = []
     for point in points:
@@ -67,8 +73,8 @@ def sweep(
         ]
         table.rows.append([*map(shown, point, point.values()), *figures])
         accuracies.append(summary["accuracy_after"])
-    table.write(workspace.path / "sweep")
-    plot_sweep(points, accuracies, workspace.path / "sweep.png")
+    table.write(workspace.path / "sweep", workspace.reporter)
+    picture.write({"sweep.png": plots.as_file(plots.plot_sweep(points, accuracies), ".png")})
     return table
 
 

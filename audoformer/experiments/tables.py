@@ -1,19 +1,34 @@
 """One table as Markdown, CSV and LaTeX."""
 
 import csv
+import io
 import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from audoformer.files import replacing
+from audoformer.destination import Destination, Kind, State, head
+from audoformer.reporting import Reporter
 from audoformer.runs.predictions import as_text
 
 Cell = str | Sequence[float]
 """Text, or a figure for each seed."""
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
+
+
+def _recognise(file: Path) -> State:
+    """Every table has its title in its Markdown."""
+    has_title = re.match(rb".* \(percent[;)].*\r?\n\r?\n\| ", head(file.with_suffix(".md")))
+    return State.UNPROVEN if has_title else State.FOREIGN
+
+
+TABLE = Kind("table", _recognise)
+
+
+def table_files(stem: str) -> list[str]:
+    return [f"{stem}.{suffix}" for suffix in ("md", "tex", "csv")]
 
 
 @dataclass
@@ -25,17 +40,13 @@ class Table:
     def text_rows(self) -> list[list[str]]:
         return [[_shown(cell) for cell in row] for row in self.rows]
 
-    def write(self, stem: Path) -> None:
+    def write(self, stem: Path, reporter: Reporter | None = None) -> None:
         """The CSV holds plain means, so that a spreadsheet reads numbers."""
-        stem.parent.mkdir(parents=True, exist_ok=True)
-        for suffix, text in ((".md", self._markdown()), (".tex", self._latex())):
-            with replacing(stem.with_suffix(suffix)) as partial:
-                partial.write_text(text, encoding="utf-8")
-        with (
-            replacing(stem.with_suffix(".csv")) as partial,
-            partial.open("w", encoding="utf-8", newline="") as file,
-        ):
-            csv.writer(file).writerows([map(as_text, self.heading), *(map(_plain, row) for row in self.rows)])
+        rows = [map(as_text, self.heading), *(map(_plain, row) for row in self.rows)]
+        csv.writer(plain := io.StringIO(newline="")).writerows(rows)
+        contents = map(str.encode, (self._markdown(), self._latex(), plain.getvalue()))
+        files = dict(zip(table_files(stem.name), contents, strict=True))
+        Destination(stem.parent, TABLE, reporter=reporter).write(files)
 
     def _markdown(self) -> str:
         heading, *rows = (

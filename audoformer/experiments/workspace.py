@@ -3,20 +3,22 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from audoformer import api
 from audoformer.data.checking import content_digest
+from audoformer.destination import Destination, Kind
 from audoformer.errors import InputError
-from audoformer.files import json_bytes, require_writable, write_together
+from audoformer.experiments.tables import TABLE, table_files
+from audoformer.files import json_bytes
 from audoformer.methods import adaptation, choose, without_ignored
 from audoformer.processes import processes_in_all
 from audoformer.reporting import Reporter
-from audoformer.runs.folder import SUMMARY
 from audoformer.runs.migrations import ADDED_SETTINGS
+from audoformer.runs.names import SUMMARY
 from audoformer.runs.storage import WEIGHTS
 from audoformer.settings import INHERITED, SETTINGS, Job, deciding, names_for, resolve
 
@@ -30,7 +32,11 @@ class Workspace:
         self.path = Path(out).expanduser()
         self.quiet = quiet
         self.reporter = Reporter(quiet)
-        require_writable(self.path)
+        self.require_tables((), ())
+
+    def require_tables(self, stems: Iterable[str], inputs: Iterable[Path]) -> None:
+        """Before any run is spent on them."""
+        Destination(self.path, TABLE, inputs).require(name for stem in stems for name in table_files(stem))
 
     def source(self, label: str, data: Path, chosen: Mapping[str, Any]) -> Path:
         settings = _for_job(chosen, "source")
@@ -53,8 +59,7 @@ class Workspace:
         folder = self._folder("evaluated", label, "predict", settings, data, model)
         if self._is_due(folder):
             scores = api.evaluate(model, data, quiet=self.quiet, **settings)
-            folder.mkdir(parents=True, exist_ok=True)
-            write_together(folder, {SUMMARY: json_bytes(asdict(scores))})
+            Destination(folder, Kind("evaluate")).write({SUMMARY: json_bytes(asdict(scores))})
         return read_scores(folder)
 
     def _folder(

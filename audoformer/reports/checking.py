@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from audoformer.data.classes import CANNOT_TELL, NO_CLASS, ClassFinder
 from audoformer.data.entries import class_key
 from audoformer.data.list_files import read_list
+from audoformer.destination import Destination
 from audoformer.errors import InputError, some_of
-from audoformer.files import write_together
 from audoformer.reporting import Reporter
 from audoformer.reports.interval import Tally, gain_interval, labels_needed
 from audoformer.reports.stored_run import StoredRun
 from audoformer.runs import review
-from audoformer.runs.folder import REVIEW, REVIEW_DRAWN
+from audoformer.runs.names import REVIEW, REVIEW_DRAWN
+from audoformer.runs.recognising import RUN
 
 
 @dataclass(frozen=True)
@@ -70,14 +71,15 @@ def check_run(run: StoredRun, reporter: Reporter) -> Check:
 
 def draw_more(run: StoredRun, count: int) -> int:
     """Add the next images of the run's draw to `review.csv`, and return how many there were."""
-    file = run.folder / REVIEW
+    file, destination = run.folder / REVIEW, Destination(run.folder, RUN)
+    destination.require([REVIEW_DRAWN])
     drawn = _drawn_count(run) if file.exists() else 0
     paths = list(map(run.listed_path, run.review_order[drawn : drawn + count]))
-    write_together(run.folder, {REVIEW_DRAWN: str(drawn + len(paths)).encode()})
+    destination.write({REVIEW_DRAWN: str(drawn + len(paths)).encode()})
     if not file.exists():
-        file.write_bytes(review.blank_file(paths))
+        destination.write({REVIEW: review.blank_file(paths)})
     elif paths:
-        review.append_rows(file, paths)
+        destination.amend(REVIEW, lambda content: review.with_rows(content, paths))
     return len(paths)
 
 

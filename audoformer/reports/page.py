@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from audoformer.data.decoding import as_shown, opened
+from audoformer.destination import Destination
 from audoformer.errors import InputError
-from audoformer.files import require_writable, write_together
 from audoformer.model.network import AudoFormer
 from audoformer.model.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
@@ -25,7 +25,9 @@ from audoformer.reports.checking import check_run, review_rows
 from audoformer.reports.stored_run import StoredRun, finished_folder
 from audoformer.reports.wording import evidence_sentences
 from audoformer.runs import review
-from audoformer.runs.folder import METRICS, REPORT, REVIEW, read_summary
+from audoformer.runs.folder import read_summary
+from audoformer.runs.names import METRICS, REPORT, REVIEW
+from audoformer.runs.recognising import RUN
 from audoformer.runs.results import Summary
 from audoformer.runs.storage import load_model
 
@@ -47,7 +49,9 @@ _BY_LABELLING = {"changed_share": "share of predictions changed", "effective_cla
 
 def write_report(run: Path, reporter: Reporter) -> Path:
     folder = finished_folder(run)
-    require_writable(run)
+    destination = Destination(run, RUN, reporter=reporter)
+    Destination(folder, RUN).require_unlocked()
+    destination.require([REPORT])
     summary = read_summary(folder)
     model, settings = load_model(folder)
     reporter.say("Drawing the report")
@@ -67,7 +71,7 @@ def write_report(run: Path, reporter: Reporter) -> Path:
     page = environment.get_template("page.html").render(
         name=run.resolve().name, summary=summary, settings=settings, classes=model.classes, **content
     )
-    write_together(run, {REPORT: page.encode(errors="replace")})
+    destination.write({REPORT: page.encode(errors="replace")})
     return run / REPORT
 
 

@@ -1,5 +1,6 @@
 """Draws figures from numbers and pictures. Users' text is never read as mathtext."""
 
+import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,25 +11,39 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from audoformer.files import replacing
+from audoformer.destination import Kind, State, head
 from audoformer.settings import shown
 
 FORMATS = (".png", ".pdf", ".svg")
 FEWEST_TO_EMBED = 4
+_DPI = 150
 _LONGEST_NAME = 24
 _COLOURS = [f"C{number}" for number in range(10)]
 _MARKERS = "o^sP"
 PLAIN_TEXT: Any = {"text.parse_math": False}
 
 
-def save(figure: Figure, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as partial:
-        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=150)
+def _recognise(file: Path) -> State:
+    """Only a PNG records the resolution, which tells ours from most other plots."""
+    if file.suffix.lower() == ".png":
+        resolution = b"pHYs" + round(_DPI / 0.0254).to_bytes(4)
+        is_like_ours = b"Matplotlib" in head(file) and resolution in head(file)
+    else:
+        is_like_ours = b"Matplotlib v" in file.read_bytes()
+    return State.UNPROVEN if is_like_ours else State.FOREIGN
+
+
+FIGURE = Kind("figure", _recognise)
 
 
 @matplotlib.rc_context(PLAIN_TEXT)
-def plot_sweep(points: Sequence[Mapping[str, Any]], accuracies: Sequence[float], path: Path) -> None:
+def as_file(figure: Figure, suffix: str) -> bytes:
+    figure.savefig(buffer := io.BytesIO(), format=suffix[1:].lower(), dpi=_DPI)
+    return buffer.getvalue()
+
+
+@matplotlib.rc_context(PLAIN_TEXT)
+def plot_sweep(points: Sequence[Mapping[str, Any]], accuracies: Sequence[float]) -> Figure:
     """The first setting runs along the axis, with a line for each combination of the others."""
     along, *others = points[0]
     lines: dict[str, dict[str, float]] = {}
@@ -43,15 +58,14 @@ def plot_sweep(points: Sequence[Mapping[str, Any]], accuracies: Sequence[float],
     axes.grid(alpha=0.3)
     if others:
         figure.legend(loc="outside right upper", fontsize="small")
-    save(figure, path)
+    return figure
 
 
 @matplotlib.rc_context(PLAIN_TEXT)
 def plot_heat_maps(
     pictures: Sequence[np.ndarray],
     columns: Sequence[tuple[str, Sequence[np.ndarray], Sequence[str]]],
-    path: Path,
-) -> None:
+) -> Figure:
     """A row for each picture. A column has a title and, for each picture, a map and a caption."""
     figure = Figure(figsize=(1.7 * (len(columns) + 1), 1.9 * len(pictures) + 0.3), layout="constrained")
     grid = figure.subplots(len(pictures), len(columns) + 1, squeeze=False)
@@ -64,7 +78,7 @@ def plot_heat_maps(
             axes.imshow(maps[row], extent=whole, cmap="turbo", alpha=0.5, interpolation="bilinear")
             axes.set_xlabel(captions[row], fontsize="small")
             axes.set_title("" if row else title, fontsize="small")
-    save(figure, path)
+    return figure
 
 
 @matplotlib.rc_context(PLAIN_TEXT)

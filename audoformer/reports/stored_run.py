@@ -10,7 +10,8 @@ from safetensors.numpy import load_file
 
 from audoformer.errors import InputError
 from audoformer.runs import review
-from audoformer.runs.folder import ANALYSIS, PREDICTIONS, SUMMARY, read_summary
+from audoformer.runs.folder import read_summary
+from audoformer.runs.names import ANALYSIS, PREDICTIONS, SUMMARY
 from audoformer.runs.storage import CONFIG
 
 

@@ -1,56 +1,57 @@
 """The folder of one stage: who may write to it, what it already holds, and what goes into it."""
 
-import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from torch import Tensor
 
+from audoformer.destination import LOCK, Destination
 from audoformer.errors import InputError, TrainingError
-from audoformer.files import json_bytes, require_writable, write_together
+from audoformer.files import json_bytes
 from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
-from audoformer.runs import checkpoint_file, review
+from audoformer.runs import checkpoint_file
 from audoformer.runs.migrations import FORMAT_VERSION, require_known_format, upgraded_inputs
+from audoformer.runs.names import (
+    ANALYSIS,
+    CHECKPOINT,
+    LINEAGE,
+    METRICS,
+    NEW_METRICS,
+    PREDICTIONS,
+    REPORT,
+    REVIEW,
+    REVIEW_DRAWN,
+    STAGES,
+    SUMMARY,
+)
+from audoformer.runs.recognising import RUN, holds_run
 from audoformer.runs.results import Summary
 from audoformer.runs.storage import CONFIG, WEIGHTS
 from audoformer.settings import SETTINGS, flag, shown
 
-METRICS = "metrics.jsonl"
-SUMMARY = "summary.json"
-PREDICTIONS = "predictions.csv"
-ANALYSIS = "analysis.safetensors"
-REPORT = "report.html"
-CHECKPOINT = "checkpoint.safetensors"
-REVIEW = "review.csv"
-REVIEW_DRAWN = ".review-drawn"
-LINEAGE = "lineage.safetensors"
-CLASSES_DRAFT = "classes-draft.txt"
 _RESULTS = (SUMMARY, WEIGHTS, CONFIG, PREDICTIONS, ANALYSIS, REPORT, LINEAGE)
-_OWN_LOG = b'{"event": '
+FILES = (*_RESULTS, CHECKPOINT, METRICS, NEW_METRICS, REVIEW, REVIEW_DRAWN, LOCK)
 
 
 class RunFolder:
     """Only the writing process changes it."""
 
-    def __init__(self, path: str | Path, overwrite: bool, resume: bool) -> None:
+    def __init__(self, path: str | Path, overwrite: bool, resume: bool, inputs: Iterable[Path] = ()) -> None:
+        """`inputs` are the files that the command reads."""
         self.path = Path(path).expanduser()
         self.overwrite = overwrite
         self.resume = resume
         self.checkpoint = self.path / CHECKPOINT
         self.cache = self.path / "cache"
-        self._metrics = self.path / METRICS
+        self._metrics = METRICS
         self._board: Any = None
-        require_writable(self.path)
-        if is_writer() and (self.path / ".lock").exists():
-            with self.locked():  # another run at work is the cause to name, whatever else the folder holds
-                pass
+        self._destination = Destination(self.path, RUN, inputs)
         self._require_room()
 
     @cached_property
@@ -71,9 +72,10 @@ class RunFolder:
         return [name for name in names if (self.path / name).exists()]
 
     def _require_room(self) -> None:
-        if self._holds(
-            *(f"{stage}/{name}" for stage in ("source", "adapted") for name in (CONFIG, CHECKPOINT))
-        ):
+        # A finished run is only read by --resume, so what the user has made of its files is no obstacle.
+        only_read = self.resume and self._holds(SUMMARY, CHECKPOINT) == [SUMMARY] and holds_run(self.path)
+        self._destination.require(() if only_read else FILES)
+        if self._holds(*(f"{stage}/{name}" for stage in STAGES for name in (CONFIG, CHECKPOINT))):
             raise InputError(
                 f"{self.path} holds the stages of a `run`, which a model there would hide. Use another --out."
             )
@@ -87,23 +89,13 @@ class RunFolder:
             raise InputError(
                 f"{self.path} already holds a run ({held[0]}). Use another --out, or --overwrite."
             )
-        if self._holds(METRICS) and not _OWN_LOG.startswith(self._metrics.read_bytes()[: len(_OWN_LOG)]):
-            raise InputError(f"{self.path} holds another program's {METRICS}. Use another --out.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system frees the lock when its process ends, however it ends."""
         if not is_writer():
             yield
             return
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise InputError(
-                f"Another run is writing to {self.path}. Wait for it, or use another --out."
-            ) from None
-        with lock:
+        with self._destination.locked():
             self._require_room()  # again, since a run may have ended while the images were being checked
             try:
                 yield
@@ -124,6 +116,7 @@ class RunFolder:
             self._require_same(found.inputs if isinstance(found, Summary) else found["inputs"], inputs)
         except InputError:
             if self.overwrite and not self._holds(CHECKPOINT):  # a finished run stays whole until replaced
+                self._destination.require(FILES)
                 return None
             raise
         return found
@@ -143,17 +136,18 @@ class RunFolder:
                 "Undo that, or start again: with another --out, or with --overwrite and no --resume."
             )
 
-    def start(self, facts: Mapping[str, Any] | None, tensorboard: bool) -> None:
+    def start(self, facts: Mapping[str, Any] | None, tensorboard: bool, reporter: Reporter) -> None:
         """Go back to a checkpoint's log, or to none."""
         if not is_writer():
             return
+        self._destination.reporter = reporter
         if facts is None:
-            self.checkpoint.unlink(missing_ok=True)
+            self._destination.remove([CHECKPOINT])
         # A run that is being overwritten stays whole until the new one has finished.
-        self._metrics = self.path / (f"new-{METRICS}" if self._holds(*_RESULTS) else METRICS)
+        self._metrics = NEW_METRICS if self._holds(*_RESULTS) else METRICS
         self._lines: list[str] = list(facts["metrics"]) if facts else []
         with self._writing():
-            self._metrics.write_text("".join(self._lines), encoding="utf-8")
+            self._destination.write({self._metrics: "".join(self._lines).encode()})
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -165,8 +159,8 @@ class RunFolder:
         if not is_writer():
             return
         self._lines.append(json.dumps(line) + "\n")
-        with self._writing(), self._metrics.open("a", encoding="utf-8") as file:
-            file.write(self._lines[-1])
+        with self._writing():
+            self._destination.append(self._metrics, self._lines[-1])
         for name, value in line.items() if self._board else ():
             if isinstance(value, float):
                 self._board.add_scalar(f"{line['event']}/{name}", value, line["step"])
@@ -174,39 +168,18 @@ class RunFolder:
     def save_checkpoint(self, state: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
         content = checkpoint_file.checkpoint_bytes(state, {**facts, "metrics": self._lines})
         with self._writing():
-            write_together(self.path, {CHECKPOINT: content})
+            self._destination.write({CHECKPOINT: content})
 
-    def finish(self, files: Mapping[str, bytes], summary: Summary, reporter: Reporter) -> None:
+    def finish(self, files: Mapping[str, bytes], summary: Summary) -> None:
         """The summary takes its place last, and the checkpoint goes only after it."""
         last = {
             METRICS: "".join(self._lines).encode(),
             SUMMARY: json_bytes({"format_version": FORMAT_VERSION, **asdict(summary)}),
         }
         with self._writing():
-            self._keep_filled_review(reporter)
-            for name in files:
-                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            write_together(self.path, {**files, **last})
-        # An overwritten run's.
-        for name in {
-            PREDICTIONS,
-            ANALYSIS,
-            REPORT,
-            REVIEW,
-            REVIEW_DRAWN,
-            LINEAGE,
-            f"new-{METRICS}",
-        } - files.keys():
-            (self.path / name).unlink(missing_ok=True)
-        self.checkpoint.unlink(missing_ok=True)
-
-    def _keep_filled_review(self, reporter: Reporter) -> None:
-        if self._holds(REVIEW) and not review.is_blank(self.path / REVIEW):
-            names = (f"review-filled-{number}.csv" for number in itertools.count(1))
-            kept = (self.path / REVIEW).rename(
-                self.path / next(name for name in names if not self._holds(name))
-            )
-            reporter.say(f"The labels in the earlier {REVIEW} are now in {kept}.")
+            self._destination.write({**files, **last})
+        overwritten = (PREDICTIONS, ANALYSIS, REPORT, REVIEW, REVIEW_DRAWN, LINEAGE, NEW_METRICS)
+        self._destination.remove([*(name for name in overwritten if name not in files), CHECKPOINT])
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from audoformer.data.image_set import is_location
 from audoformer.errors import InputError
 from audoformer.model.network import AudoFormer
-from audoformer.runs.folder import LINEAGE
+from audoformer.runs.names import LINEAGE
 from audoformer.runs.opening import open_model, run_folder
 from audoformer.runs.storage import CONFIG, model_digest, stored_weights, tensor_bytes, under
 

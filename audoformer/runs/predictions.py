@@ -1,6 +1,7 @@
 """A model's predictions, and the CSV that holds them."""
 
 import csv
+import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,8 +11,7 @@ from torch import Tensor
 
 from audoformer.core.outputs import Outputs
 from audoformer.data.image_set import ImageSet
-from audoformer.errors import InputError
-from audoformer.files import replacing, require_writable
+from audoformer.destination import Destination, Kind, State, head
 from audoformer.model.network import AudoFormer
 
 
@@ -63,22 +63,36 @@ def prediction_rows(images: ImageSet, indices: Sequence[int], decision: Decision
             yield row
 
 
-def require_predictions_file(file: Path) -> None:
-    """Only earlier predictions may be replaced: any other CSV may be someone's labels."""
-    if file.is_dir() or file.suffix.lower() != ".csv":
-        raise InputError(f"--out must name a .csv file, not {file}.")
-    require_writable(file.parent)
-    if file.exists() and file.stat().st_size:
-        with file.open("rb") as content:
-            heading = content.readline(100).strip().removesuffix(b",unknown_score")
-        if heading != ",".join(Prediction._fields).encode():
-            raise InputError(f"{file} exists and does not hold predictions. Choose another --out.")
+def recognise_predictions(file: Path) -> State:
+    """A label that was corrected in a text editor leaves no trace in the form."""
+    if not re.match(rb"path,label,confidence[,\r\n]", head(file)):
+        return State.FOREIGN
+    heading, *rows = written_rows(file) or [[]]
+    as_written = (
+        heading
+        and set(heading[3:]) <= {"unknown_score", "guide_label", "combined_label"}
+        and all(len(row) == len(heading) and re.fullmatch(r"\d\.\d{4}", row[2]) for row in rows)
+    )
+    return State.UNPROVEN if as_written else State.EDITED
 
 
-def save_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+PREDICTED = Kind("predict", recognise_predictions)
+
+
+def written_rows(file: Path) -> list[list[str]]:
+    """None at all, if another program has saved the file."""
+    text = file.read_bytes().decode(errors="surrogateescape")
+    try:
+        rows = list(csv.reader(io.StringIO(text, newline="")))
+    except csv.Error:
+        return []
+    csv.writer(again := io.StringIO(newline="")).writerows(rows)
+    return rows if again.getvalue() == text else []
+
+
+def save_predictions(destination: Destination, name: str, predictions: Iterable[Prediction]) -> None:
     with (
-        replacing(path) as partial,
+        destination.replacing(name) as (partial,),
         partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
     ):
         write_predictions(file, predictions, {})

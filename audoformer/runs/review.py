@@ -6,8 +6,6 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from audoformer.files import write_together
-
 FIRST_DRAW = 30
 _HEADING = ("path", "label")
 
@@ -33,15 +31,14 @@ def is_blank(file: Path) -> bool:
         return False
 
 
-def append_rows(file: Path, paths: Sequence[str]) -> None:
+def with_rows(content: bytes, paths: Sequence[str]) -> bytes:
     """In the encoding, the separator and the columns that the user's spreadsheet has saved it with."""
-    content = file.read_bytes()
     text = content.decode(encoding := json.detect_encoding(content))
     heading = next((line for line in text.splitlines() if _HEADING[0] in line.lower()), ",")
     separator = max(",;\t", key=heading.count)
     before = heading[: max(heading.lower().find(_HEADING[0]), 0)].count(separator)
     rows = _rows([(*[""] * before, path, "") for path in paths], separator)
-    write_together(file.parent, {file.name: (text.rstrip("\r\n") + "\r\n" + rows).encode(encoding)})
+    return (text.rstrip("\r\n") + "\r\n" + rows).encode(encoding)
 
 
 def _rows(rows: Sequence[Sequence[str]], separator: str) -> str:

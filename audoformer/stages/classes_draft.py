@@ -7,7 +7,7 @@ from torch import Tensor
 
 from audoformer.core.propagation import effective_classes
 from audoformer.reporting import Reporter
-from audoformer.runs.folder import CLASSES_DRAFT
+from audoformer.runs.names import CLASSES_DRAFT
 
 # A head this large, of which the predictions use so small a share, was made for more than these images.
 _LARGE_HEAD = 100

@@ -100,7 +100,7 @@ class Stage(ABC):
         reporter.say(
             f"{self.doing} {len(images):,} images, {len(images.classes):,} classes, on {world.device}{since}"
         )
-        self.folder.start(earlier, self.settings.tensorboard)
+        self.folder.start(earlier, self.settings.tensorboard, reporter)
         phases, method = Phases(self.folder, self.inputs, earlier, started, reporter), self._methods[-1]
         with reporter.showing_bars(), explaining_failures():
             self.before_training(method)
@@ -123,7 +123,7 @@ class Stage(ABC):
             inputs=self.inputs,
         )
         if is_writer():
-            self.folder.finish(outcome.files, summary, reporter)
+            self.folder.finish(outcome.files, summary)
         world.least(0)  # no process goes on to read the folder before it is whole
         return summary
 

@@ -14,7 +14,7 @@ from audoformer.data.image_set import ImageSet
 from audoformer.data.sampling import Stream, generator
 from audoformer.model.network import AudoFormer
 from audoformer.runs import review
-from audoformer.runs.folder import ANALYSIS, PREDICTIONS, REVIEW
+from audoformer.runs.names import ANALYSIS, PREDICTIONS, REVIEW
 from audoformer.runs.predictions import Decision, decide, prediction_rows, write_predictions
 from audoformer.runs.storage import tensor_bytes
 

@@ -8,11 +8,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from audoformer.files import replacing
+from audoformer.destination import Destination, Kind, State
 from audoformer.reporting import Reporter
 
 # Raise it when the frozen blocks come to give another state for the same inputs.
 _VERSION = 1
+# A file's name is the digest of what it is to hold, which no other file has.
+_CACHE = Kind("cache", lambda _: State.OURS, unrecorded=lambda _: True)
 
 
 def cache_name(facts: Sequence[object], images: Iterable[bytes], tensors: Iterable[Tensor]) -> str:
@@ -43,8 +45,8 @@ class DiskCache:
 
     def write(self, name: str, tensor: Tensor, reporter: Reporter) -> None:
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with replacing(self._folder / f"{name}.safetensors") as partial:
+            destination = Destination(self._folder, _CACHE, reporter=reporter)
+            with destination.replacing(f"{name}.safetensors") as (partial,):
                 save_file({"state": tensor}, partial)
         except (OSError, SafetensorError) as error:
             reporter.warn(f"Cannot keep a cache in {self._folder}: {error}")

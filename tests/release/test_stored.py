@@ -110,3 +110,10 @@ def test_resuming_a_finished_run_changes_nothing(name, tmp_path):
         summary_of(run)[key] for key in ("seconds", "accuracy_after")
     )
     assert {file: file.read_bytes() for file in run.iterdir()} == files
+
+
+@pytest.mark.parametrize("name", ["transformers-vit", "timm-distilled"])
+def test_an_export_is_still_ours_to_replace(name, tmp_path):
+    out = shutil.copytree(f"exports/{name}", tmp_path / "out")
+    audoformer.export(f"runs/{name}", out, overwrite=True, image_size=48)
+    assert audoformer.load(out).preprocessing.image_size == 48 and not list(out.glob("*-kept-*"))

@@ -79,4 +79,6 @@ if __name__ == "__main__":
         write_run(name, case)
     save_file({name: by_us(f"runs/{name}", opened("photos")) for name in CASES}, "logits.safetensors")
     rows = {name: audoformer.predict(f"runs/{name}", "photos", **QUICK) for name in CASES}
+    for name in ("transformers-vit", "timm-distilled"):
+        audoformer.export(f"runs/{name}", f"exports/{name}")
     Path("predictions.json").write_text(json.dumps(rows))

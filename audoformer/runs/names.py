@@ -1,0 +1,16 @@
+"""The files of a run's folder, beside the model's two."""
+
+METRICS = "metrics.jsonl"
+NEW_METRICS = f"new-{METRICS}"
+"""The log of a run that is to replace a finished one."""
+SUMMARY = "summary.json"
+PREDICTIONS = "predictions.csv"
+ANALYSIS = "analysis.safetensors"
+REPORT = "report.html"
+CHECKPOINT = "checkpoint.safetensors"
+REVIEW = "review.csv"
+REVIEW_DRAWN = ".review-drawn"
+LINEAGE = "lineage.safetensors"
+CLASSES_DRAFT = "classes-draft.txt"
+STAGES = ("source", "adapted")
+"""The folders that `run` writes."""
