@@ -1,22 +1,72 @@
-"""`knn_vote`: its argument checks, its registered op and its module."""
+"""`knn_search` and `knn_vote`: their argument checks, their registered ops and the vote's module."""
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
+from torch.nn.functional import normalize
 
-from audoformer_kernels.knn import backends
+from audoformer_kernels.knn import backends, reference
 
+torch.library.define(
+    "audoformer::knn_search",
+    "(Tensor queries, Tensor bank, int k, Tensor? exclude, str backend) -> (Tensor, Tensor)",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+torch.library.impl("audoformer::knn_search", "default", backends.search)
 torch.library.define(
     "audoformer::knn_vote",
     "(Tensor queries, Tensor bank, Tensor bank_labels, int num_classes, int k, float temperature, "
     "str backend) -> Tensor",
     tags=[torch.Tag.pt2_compliant_tag],
 )
-torch.library.impl("audoformer::knn_vote", "default", backends.run)
+torch.library.impl("audoformer::knn_vote", "default", backends.vote)
 
 
 @torch.library.register_fake("audoformer::knn_vote")
 def _fake_labels(queries: Tensor, *_: object) -> Tensor:
     return queries.new_empty(queries.shape[0], dtype=torch.int64)
+
+
+@torch.library.register_fake("audoformer::knn_search")
+def _fake_neighbours(queries: Tensor, bank: Tensor, k: int, *_: object) -> tuple[Tensor, Tensor]:
+    similarities = queries.new_empty(queries.shape[0], k, dtype=reference.working_dtype(queries, bank))
+    return similarities, torch.empty_like(similarities, dtype=torch.int64)
+
+
+def knn_search(
+    queries: Tensor, bank: Tensor, k: int, *, exclude: Tensor | None = None, backend: str = "auto"
+) -> tuple[Tensor, Tensor]:
+    """Each query's `k` nearest bank rows by cosine similarity, without the matrix of all pairs.
+
+    Of equally near rows the earlier comes first. A bank row that is not finite is never returned.
+
+    Args:
+        queries: [Q, D] features.
+        bank: [N, D] features.
+        k: at most N, or N - 1 with `exclude`.
+        exclude: [Q] integers: the bank row that each query may not return, such as its own; -1 for none.
+        backend: "auto", "reference", "torch" or "faiss".
+
+    Returns:
+        [Q, k] similarities, the best first, and their int64 rows. The similarities are fp32, or float64 if an
+        input is, and differentiable. Where the query is not finite or no row is left, they are NaN and -1.
+    """
+    _check_tensors(queries, bank, **({} if exclude is None else {"exclude": exclude}))
+    if exclude is not None and exclude.shape != queries.shape[:1]:
+        raise ValueError(f"there are {queries.shape[0]} queries, but exclude is {tuple(exclude.shape)}")
+    most = bank.shape[0] - (exclude is not None)
+    if not 1 <= k <= most:
+        raise ValueError(f"k must be from 1 to {most}, the bank rows that a query may return, got {k}")
+    similarities, index = torch.ops.audoformer.knn_search(
+        queries.detach(), bank.detach(), k, exclude, backend
+    )
+    if _is_differentiated(queries) or _is_differentiated(bank):
+        # The search only chooses the pairs. Autograd sees their cosines, and the values stay the search's.
+        pairs = queries[:, None], bank[index].where(index[:, :, None] >= 0, 0.0)
+        first, second = (normalize(rows.to(similarities.dtype), dim=2) for rows in pairs)
+        cosines = (first * second).sum(dim=2)
+        similarities = similarities + (cosines - cosines.detach())
+    return similarities, index
 
 
 def knn_vote(
@@ -43,7 +93,9 @@ def knn_vote(
     Returns:
         [Q] int64 labels; -1 where the query is not finite or no row can vote.
     """
-    _check_tensors(queries, bank, bank_labels)
+    _check_tensors(queries, bank, bank_labels=bank_labels)
+    if bank_labels.shape != bank.shape[:1]:
+        raise ValueError(f"bank has {bank.shape[0]} rows, but bank_labels is {tuple(bank_labels.shape)}")
     if num_classes < 1 or k < 1 or not temperature > 0:
         raise ValueError(
             f"num_classes, k and temperature must be positive, got {num_classes}, {k} and {temperature}"
@@ -77,23 +129,25 @@ class KnnVote(nn.Module):
         )
 
 
-def _check_tensors(queries: Tensor, bank: Tensor, bank_labels: Tensor) -> None:
-    if not all(isinstance(value, Tensor) for value in (queries, bank, bank_labels)):
-        kinds = ", ".join(type(value).__name__ for value in (queries, bank, bank_labels))
-        raise TypeError(f"queries, bank and bank_labels must be tensors, got {kinds}")
+def _is_differentiated(rows: Tensor) -> bool:
+    return (rows.requires_grad and torch.is_grad_enabled()) or unpack_dual(rows).tangent is not None
+
+
+def _check_tensors(queries: Tensor, bank: Tensor, **integers: Tensor) -> None:
+    tensors, names = (queries, bank, *integers.values()), ", ".join(["queries", "bank", *integers])
+    if not all(isinstance(value, Tensor) for value in tensors):
+        kinds = ", ".join(type(value).__name__ for value in tensors)
+        raise TypeError(f"{names} must be tensors, got {kinds}")
     if queries.ndim != 2 or bank.ndim != 2 or queries.shape[1] != bank.shape[1] or bank.shape[1] == 0:
         raise ValueError(
             "queries and bank must be matrices of one non-zero width, "
             f"got {tuple(queries.shape)} and {tuple(bank.shape)}"
         )
-    if bank_labels.shape != bank.shape[:1]:
-        raise ValueError(f"bank has {bank.shape[0]} rows, but bank_labels is {tuple(bank_labels.shape)}")
-    if not queries.device == bank.device == bank_labels.device:
-        raise ValueError(
-            "queries, bank and bank_labels must be on one device, "
-            f"got {queries.device}, {bank.device} and {bank_labels.device}"
-        )
+    if any(value.device != bank.device for value in tensors):
+        devices = ", ".join(str(value.device) for value in tensors)
+        raise ValueError(f"{names} must be on one device, got {devices}")
     if not (queries.is_floating_point() and bank.is_floating_point()):
         raise TypeError(f"queries and bank must be floating point, got {queries.dtype} and {bank.dtype}")
-    if bank_labels.is_floating_point():
-        raise TypeError(f"bank_labels must be integers, got {bank_labels.dtype}")
+    for name, value in integers.items():
+        if value.is_floating_point():
+            raise TypeError(f"{name} must be integers, got {value.dtype}")

@@ -25,7 +25,34 @@ def resolve_backend(device: torch.device, backend: str = "auto") -> str:
     return backend
 
 
-def run(
+def search(
+    queries: Tensor, bank: Tensor, k: int, exclude: Tensor | None, backend: str
+) -> tuple[Tensor, Tensor]:
+    dtype = reference.working_dtype(queries, bank)
+    if backend == "auto":
+        # FAISS needs a copy of the bank at unit length, which for a batch costs more than the search.
+        backend = "reference" if dtype == torch.float64 else "torch"
+    backend = resolve_backend(queries.device, backend)
+    if len(queries) == 0:
+        return queries.new_empty(0, k, dtype=dtype), queries.new_empty(0, k, dtype=torch.int64)
+    # On a GPU this check would stall the host; there, such an entry excludes nothing.
+    if (
+        exclude is not None
+        and exclude.is_cpu
+        and not -1 <= int(exclude.min()) <= int(exclude.max()) < len(bank)
+    ):
+        span = f"{int(exclude.min())} to {int(exclude.max())}"
+        raise ValueError(f"exclude runs from {span}, but bank has {len(bank)} rows; -1 excludes none")
+
+    if backend == "reference":
+        similarities, index = reference.knn_search(queries, bank, k, exclude)
+    else:
+        similarities, index = tiling.knn_search(queries, bank, k, exclude, by_faiss=backend == "faiss")
+    missing = (similarities < -2) | ~queries.isfinite().all(dim=1, keepdim=True)
+    return similarities.to(dtype).masked_fill(missing, torch.nan), index.masked_fill(missing, -1)
+
+
+def vote(
     queries: Tensor, bank: Tensor, labels: Tensor, num_classes: int, k: int, temperature: float, backend: str
 ) -> Tensor:
     device = queries.device
@@ -44,8 +71,8 @@ def run(
 
     if backend == "reference":
         return reference.knn_vote(queries, bank, labels, num_classes, k, temperature)
-    search = faiss_backend.search if backend == "faiss" else torch_backend.search
-    return tiling.knn_vote(queries, bank, labels, num_classes, k, temperature, search)
+    nearest = faiss_backend.search if backend == "faiss" else torch_backend.search
+    return tiling.knn_vote(queries, bank, labels, num_classes, k, temperature, nearest)
 
 
 def _faiss_is_preferred(device: torch.device) -> bool:
@@ -60,4 +87,4 @@ def _trial(backend: str, device: torch.device, generator: torch.Generator) -> li
     centres = torch.randn(8, 64, generator=generator, device="cpu")
     labels = torch.arange(256, device="cpu") % 8
     rows = (centres[labels] + 0.1 * torch.randn(256, 64, generator=generator, device="cpu")).to(device)
-    return [run(rows[:32], rows[32:], labels[32:].to(device), 8, 5, 0.07, backend)]
+    return [vote(rows[:32], rows[32:], labels[32:].to(device), 8, 5, 0.07, backend)]

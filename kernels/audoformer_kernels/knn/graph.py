@@ -14,6 +14,9 @@ def nearest_others(rows: Tensor, k: int, backend: str) -> tuple[Tensor, Tensor]:
     Takes finite fp32 rows, a `k` below N, and a back end that `resolve_backend` named.
     """
     rows = rows.contiguous()
+    # A row finds itself too, so one more is asked for, which may be one past FAISS's limit.
+    if backend == "faiss" and faiss_backend.obstacle_to_call(rows.device, k + 1):
+        backend = "torch"
     search = {"reference": _plain_search, "torch": torch_backend.search, "faiss": faiss_backend.search}
     starts, found = range(0, len(rows), _ROWS_AT_ONCE), []
     for first, queries in zip(starts, rows.split(_ROWS_AT_ONCE), strict=True):

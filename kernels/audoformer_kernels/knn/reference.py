@@ -1,10 +1,32 @@
-"""The neighbour vote in plain PyTorch, in fp32 or, given float64 rows, in float64."""
+"""The neighbour search and vote in plain PyTorch, in fp32 or, given float64 rows, in float64."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 _SIMILARITIES_AT_ONCE = 1 << 24
+
+
+def working_dtype(queries: Tensor, bank: Tensor) -> torch.dtype:
+    return torch.promote_types(torch.promote_types(queries.dtype, bank.dtype), torch.float32)
+
+
+def knn_search(queries: Tensor, bank: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A pair that is barred has a similarity of minus infinity."""
+    dtype, found = working_dtype(queries, bank), []
+    bank, rows = normalize(bank.to(dtype)), torch.arange(len(bank), device=bank.device)
+    step = max(1, _SIMILARITIES_AT_ONCE // len(bank))
+    for start in range(0, len(queries), step):
+        with torch.autocast(bank.device.type, enabled=False):
+            similarity = normalize(queries[start : start + step].to(dtype)) @ bank.T
+        similarity.nan_to_num_(-torch.inf)
+        if exclude is not None:
+            similarity.masked_fill_(rows == exclude[start : start + step, None], -torch.inf)
+        index = _first_top_k(similarity, k)[1].sort().values
+        nearest, order = similarity.gather(1, index).sort(descending=True, stable=True)
+        found.append((nearest, index.gather(1, order)))
+    similarities, index = map(torch.cat, zip(*found, strict=True))
+    return similarities, index
 
 
 def knn_vote(
@@ -14,7 +36,7 @@ def knn_vote(
     labels, by_class = labels[votes].sort(stable=True)
     if len(labels) == 0:
         return labels.new_full((len(queries),), -1)
-    dtype = torch.promote_types(torch.promote_types(queries.dtype, bank.dtype), torch.float32)
+    dtype = working_dtype(queries, bank)
     bank = normalize(bank[votes][by_class].to(dtype))
 
     winners = []

@@ -1,11 +1,11 @@
-"""The vote over a bank of any size, one tile at a time, around a back end's inner-product search."""
+"""The search and the vote over a bank of any size, a tile at a time, around a back end's inner products."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from audoformer_kernels.knn import ranking
+from audoformer_kernels.knn import faiss_backend, ranking, torch_backend
 
 # (queries, rows, k) -> (inner products, row numbers) of candidates that include each query's k best rows.
 Search = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
@@ -16,6 +16,41 @@ _VALUES_PER_QUERY_TILE = 1 << 22
 # gives the rows that cannot vote this similarity to every query.
 _SILENCED = -4.0
 _WEIGHT_SCALE = 2.0**36
+
+
+def knn_search(
+    queries: Tensor, bank: Tensor, k: int, exclude: Tensor | None, *, by_faiss: bool
+) -> tuple[Tensor, Tensor]:
+    """A pair that is barred has a similarity far below -1."""
+    step, found = max(1, _VALUES_PER_QUERY_TILE // max(queries.shape[1], 32 * k)), []
+    for first in range(0, len(queries), step):
+        unit_queries, _ = _unit_rows(queries[first : first + step])
+        unit_queries[:, -1].fill_(1.0)
+        best = bank.new_empty(len(unit_queries), 0, dtype=torch.int64)
+        for start in range(0, len(bank), _BANK_ROWS):
+            rows = bank[start : start + _BANK_ROWS]
+            similarity, index = _cosines(
+                unit_queries, rows, min(k + (exclude is not None), len(rows)), by_faiss
+            )
+            index += start
+            if exclude is not None:
+                similarity.masked_fill_(index == exclude[first : first + step, None], _SILENCED)
+            best = torch.cat([best, ranking.pack(similarity, index)], dim=1)
+            best = best.topk(min(k, best.shape[1])).values
+        found.append(best)
+    return ranking.unpack(torch.cat(found))
+
+
+def _cosines(unit_queries: Tensor, rows: Tensor, k: int, by_faiss: bool) -> tuple[Tensor, Tensor]:
+    width = rows.shape[1]
+    if not by_faiss and len(unit_queries) <= width:  # the products are then less to scale than the rows
+        rows = rows.float().contiguous()
+        lengths = torch.linalg.vector_norm(rows, dim=1).clamp_(min=1e-12)
+        return torch_backend.search(unit_queries[:, :width].contiguous(), rows, k, lengths)
+    unit_rows, finite = _unit_rows(rows)
+    unit_rows[:, -1].masked_fill_(~finite, _SILENCED)
+    search: Search = faiss_backend.search if by_faiss else torch_backend.search
+    return search(unit_queries, unit_rows, k)
 
 
 def knn_vote(

@@ -11,20 +11,26 @@ _CPU_PRODUCTS = 1 << 22
 _GPU_PRODUCTS = 1 << 26
 
 
-def search(queries: Tensor, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Each query's `k` largest inner products and their rows; of equal rows, the earlier."""
-    count = len(rows)
-    if count % _GROUP:
+def search(queries: Tensor, rows: Tensor, k: int, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Each query's `k` largest inner products and their rows; of equal rows, the earlier.
+
+    With the rows' `lengths` the products are divided by them, and rows that are not finite come last.
+    """
+    count, keys = len(rows), []
+    if count % _GROUP and len(queries) > rows.shape[1]:  # the rows are then less to pad than the products
         rows = torch.nn.functional.pad(rows, (0, 0, 0, -count % _GROUP))
-    keys = []
-    for tile in queries.split((_CPU_PRODUCTS if queries.is_cpu else _GPU_PRODUCTS) // len(rows)):
-        products = _inner_products(tile, rows)
+    for tile in queries.split(max(1, (_CPU_PRODUCTS if queries.is_cpu else _GPU_PRODUCTS) // count)):
+        products = inner_products(tile, rows)
+        if lengths is not None:
+            products[:, :count].div_(lengths).nan_to_num_(-torch.inf)
+        if len(rows) % _GROUP:
+            products = torch.nn.functional.pad(products, (0, -count % _GROUP))
         products[:, count:].fill_(-torch.inf)
         keys.append(_best_keys(products.view(len(tile), -1, _GROUP), k))
     return ranking.unpack(torch.cat(keys))
 
 
-def _inner_products(queries: Tensor, rows: Tensor) -> Tensor:
+def inner_products(queries: Tensor, rows: Tensor) -> Tensor:
     with torch.autocast(queries.device.type, enabled=False):
         if queries.is_cpu and _has_onednn():
             # `@` goes to MKL, which is slower on AMD processors. This is the op that Inductor calls.
