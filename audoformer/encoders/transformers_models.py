@@ -3,7 +3,6 @@
 import copy
 import pickle
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +11,6 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor
 
@@ -124,10 +122,9 @@ def save(module: Any, how: Preprocessing, processor: Mapping[str, Any] | None, f
 @quietly()
 def weights_as_in_files(module: Any) -> dict[str, Tensor]:
     """The library renames its modules between releases, and keeps the names in its files."""
-    with tempfile.TemporaryDirectory() as folder:
-        module.save_pretrained(folder)
-        shards = map(load_file, sorted(Path(folder).glob("*.safetensors")))
-        return {key: tensor.clone() for shard in shards for key, tensor in shard.items()}
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return dict(revert_weight_conversion(module, module.state_dict()))
 
 
 def processor_in(files: ModelFiles) -> Any:

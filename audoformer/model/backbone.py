@@ -1,11 +1,17 @@
 """What the network needs of the part that turns images into embeddings."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from audoformer.errors import InputError
 from audoformer.model.architecture import Architecture
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 class Backbone(nn.Module, ABC):
@@ -45,7 +51,10 @@ class Backbone(nn.Module, ABC):
     def state_shape(self) -> tuple[int, ...] | None:
         """Of one image's `frozen_state`, or None where there is none to cache."""
 
-    @property
-    def positions(self) -> int:
-        """How often an image uses each weight, as far as is known."""
-        return 1
+    @abstractmethod
+    def training_flops(self) -> float:
+        """Of the blocks that train, forward and backward, for one image."""
+
+    @abstractmethod
+    def chunks(self, inputs: Tensor, from_state: bool = False) -> tuple[Tensor, ...]:
+        """A batch in the parts that run fastest. No backbone mixes images, so their results can be joined."""

@@ -1,6 +1,6 @@
 """Any classifier as a backbone: its own forward pass, with the head taken out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, Self
@@ -14,6 +14,10 @@ from audoformer.errors import InputError, first_line
 from audoformer.model.architecture import Architecture
 from audoformer.model.backbone import Backbone
 from audoformer.model.blocks import Blocks, find_blocks
+from audoformer.model.heap import in_chunks
+
+# In the largest activation: 24 for EfficientNet-B0 and ConvNeXt-T, 16 for a ResNet, 12 for ViT-B.
+_VALUES_A_PIXEL = 24
 
 
 class HeadSlot(nn.Module):
@@ -114,6 +118,21 @@ class ModuleBackbone(Backbone):
             raise InputError(
                 f"This model cannot take --image-size {image_size}: {first_line(error)}"
             ) from error
+
+    def training_flops(self) -> float:
+        from torch.utils.flop_counter import FlopCounterMode
+
+        def counted(part: Callable[[Tensor], Tensor]) -> int:
+            with torch.enable_grad(), FlopCounterMode(display=False) as counter:
+                part(self._probe(1))
+            return counter.get_total_flops()
+
+        return 3.0 * (counted(self.embed) - (counted(self.frozen_state) if self.state_shape else 0))
+
+    def chunks(self, inputs: Tensor, from_state: bool = False) -> tuple[Tensor, ...]:
+        if self.reference or from_state:  # from a state, each part would cost a blank image
+            return (inputs,)
+        return in_chunks(inputs, _VALUES_A_PIXEL * self.input_shape[1] * self.input_shape[2])
 
     def embed(self, inputs: Tensor, from_state: bool = False) -> Tensor:
         with self._recomputing():

@@ -12,7 +12,7 @@ from audoformer.core.outputs import Outputs
 from audoformer.core.unknown import Detector
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.model.adm import FEATURE_WIDTH, AuxiliaryDomainModule, Shard
-from audoformer.model.backbone import Backbone
+from audoformer.model.backbone import Backbone, joined
 from audoformer.model.vit_backbone import require_vit
 
 AdmUse = Literal["never", "in passes", "always"]
@@ -143,10 +143,12 @@ class AudoFormer(nn.Module):
 
     def encode(self, inputs: Tensor, from_state: bool, shard: Shard | None) -> Tensor:
         """The costly part, which is compiled and shared out: the embeddings, beside any f_a and z_a."""
+        chunks = self.backbone.chunks(inputs, from_state)
         if not self.runs_adm:
-            return self.backbone.embed(inputs, from_state).float()
+            return joined([self.backbone.embed(chunk, from_state) for chunk in chunks]).float()
         assert self.adm is not None
-        embeddings, attention = self.backbone(inputs, from_state)
+        parts = [self.backbone(chunk, from_state) for chunk in chunks]
+        embeddings, attention = joined([part[0] for part in parts]), joined([part[1] for part in parts])
         return torch.cat([part.float() for part in (embeddings, *self.adm(attention, shard))], dim=1)
 
     def head(self, encoded: Tensor) -> Outputs:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from audoformer.errors import InputError
 from audoformer.model.architecture import Architecture
 from audoformer.model.backbone import Backbone
+from audoformer.model.heap import in_chunks
 from audoformer.model.prefix_attention import attend_from_prefix, has_plain_attention
 from audoformer_kernels import add_ema_norm
 
@@ -85,6 +86,13 @@ class ViTBackbone(Backbone):
         self.vit.requires_grad_(self.frozen_blocks == 0)
         for module in (self.vit.blocks[self.frozen_blocks :], self.vit.norm, self.vit.fc_norm):
             module.requires_grad_(True)
+
+    def training_flops(self) -> float:
+        return 6.0 * self.positions * sum(w.numel() for w in self.parameters() if w.requires_grad)
+
+    def chunks(self, inputs: Tensor, from_state: bool = False) -> tuple[Tensor, ...]:
+        widest = max(m.out_features for m in self.vit.blocks[-1].modules() if isinstance(m, nn.Linear))
+        return (inputs,) if self.reference else in_chunks(inputs, self.positions * widest)
 
     def forward(self, inputs: Tensor, from_state: bool = False) -> tuple[Tensor, Tensor]:
         """The pooled token [B, width] and the global attention [B, width, H, W], of images or a state."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from audoformer.data.loaders import Loader
 from audoformer.data.sampling import Crops, centre_crops, even_batches, random_crops
 from audoformer.data.transfer import to_device
-from audoformer.model.backbone import Backbone
+from audoformer.model.backbone import Backbone, joined
 from audoformer.model.vit_backbone import ViTBackbone
 from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
@@ -115,4 +115,4 @@ class StateFeed(PixelFeed):
 
     def _state(self, images: Tensor) -> Tensor:
         with torch.no_grad(), autocast(self.world.device, self.precision):
-            return self.backbone.frozen_state(images).float()
+            return joined([self.backbone.frozen_state(part) for part in self.backbone.chunks(images)]).float()

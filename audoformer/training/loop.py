@@ -14,6 +14,7 @@ from audoformer.core.outputs import Outputs
 from audoformer.data.sampling import training_batches
 from audoformer.errors import TrainingError
 from audoformer.methods.shared.base import Method
+from audoformer.model.heap import keeping_freed_memory
 from audoformer.reporting import Reporter
 from audoformer.runtime.signals import HeldSignals
 from audoformer.training.checkpoints import Trigger, flattened, nested
@@ -58,7 +59,10 @@ class Loop:
             save(self, Trigger.NOW)
         else:
             self._restore(resumed)
-        with self.reporter.counting("Training", self.total_steps, self.optimiser.steps) as advance:
+        with (
+            keeping_freed_memory(self.method.device),
+            self.reporter.counting("Training", self.total_steps, self.optimiser.steps) as advance,
+        ):
             while self.optimiser.steps < self.total_steps:
                 self._steps_until_signalled(
                     self.epoch(self.optimiser.steps // self.steps_per_epoch), save, advance

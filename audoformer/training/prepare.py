@@ -43,6 +43,5 @@ def prepare_training(
 
 
 def _training_flops(method: Method) -> float:
-    backbone = method.model.backbone
-    weights = sum(weight.numel() for weight in backbone.parameters() if weight.requires_grad)
-    return 6.0 * weights * backbone.positions * len(method.train_indices) * method.epochs
+    images = len(method.train_indices) * method.epochs
+    return images and images * method.model.backbone.training_flops()

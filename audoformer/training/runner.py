@@ -16,6 +16,7 @@ from audoformer.data.sampling import even_batches
 from audoformer.data.transfer import to_device
 from audoformer.methods.shared.base import Step
 from audoformer.model.adm import Shard
+from audoformer.model.heap import keeping_freed_memory
 from audoformer.model.network import AudoFormer
 from audoformer.model.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
@@ -130,5 +131,6 @@ class Runner:
     def outputs(self, indices: Tensor, reporter: Reporter) -> Iterator[Outputs]:
         """A batch at a time, without augmentation."""
         batches = even_batches(indices, self.feed.settings.batch_size)
-        for batch in reporter.track(self.batches(batches, None), "Classifying", len(batches)):
-            yield self._plain(batch.inputs, None, len(batch.indices))
+        with keeping_freed_memory(self.world.device):
+            for batch in reporter.track(self.batches(batches, None), "Classifying", len(batches)):
+                yield self._plain(batch.inputs, None, len(batch.indices))

@@ -14,6 +14,7 @@ from torch import nn
 
 import audoformer
 from audoformer import InputError
+from audoformer.encoders.transformers_models import weights_as_in_files
 from tests.encoders.support import assert_close, by_timm, by_transformers, by_us, on_our_pixels, shaken
 from tests.support import CLASSES, QUICK, TINY, assert_same_training, predictions, weights
 
@@ -324,3 +325,19 @@ def test_on_the_simulated_card(tmp_path, card, target_images, epochs):
             audoformer.predict(run, target_images, **QUICK | {"device": d}) for d in ("cuda", "cpu")
         )
         assert [row.confidence for row in on_card] == pytest.approx([r.confidence for r in on_host], abs=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("resnet", {"embedding_size": 8, "hidden_sizes": [8], "depths": [1]}),
+        ("swin", {"embed_dim": 8, "depths": [1, 1], "num_heads": [1, 1]}),
+        ("beit", {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}),
+        ("timm_wrapper", {"architecture": "test_resnet"}),
+    ],
+)
+def test_a_run_stores_the_weights_that_transformers_would_write(tmp_path, kind, sizes):
+    library = transformers.AutoModelForImageClassification
+    library.from_config(transformers.AutoConfig.for_model(kind, **sizes)).save_pretrained(tmp_path)
+    stored = weights_as_in_files(library.from_pretrained(tmp_path))
+    torch.testing.assert_close(stored, load_file(tmp_path / "model.safetensors"), rtol=0, atol=0)

@@ -1,0 +1,61 @@
+"""What a backbone costs: its chunks, its arithmetic, and the memory that it keeps."""
+
+import platform
+import resource
+
+import pytest
+import timm
+import torch
+
+from audoformer.data.preprocessing import Preprocessing
+from audoformer.model import heap
+from audoformer.model.architecture import Architecture
+from audoformer.model.module_backbone import ModuleBackbone
+from audoformer.model.network import AudoFormer
+from tests.model.test_network import with_gradients
+from tests.support import CLASSES, tiny_model
+
+
+def resnet(size):
+    module = timm.create_model("resnet18", num_classes=0)
+    return ModuleBackbone(module, Architecture("resnet18"), [], (3, size, size), 512)
+
+
+@pytest.mark.parametrize("kind", ["vit", "vit and adm", "resnet"])
+def test_chunks_change_neither_outputs_nor_gradients(backbone, monkeypatch, kind):
+    if kind == "resnet":
+        model, values = AudoFormer(resnet(32), Preprocessing(32, (0.5,) * 3, (0.5,) * 3), CLASSES), 24 * 32**2
+    else:
+        model, values = tiny_model(backbone).train(), 17 * 128
+        model.adm_use = "always" if "adm" in kind else "never"
+    images = torch.randn(7, 3, 32, 32)
+    whole = with_gradients([model.encode(images, False, None)], model.backbone)
+    monkeypatch.setattr(heap, "_LARGEST_REUSED", 4096 + 3 * 4 * values)
+    assert list(map(len, model.backbone.chunks(images))) == [3, 2, 2]
+    chunked = with_gradients([model.encode(images, False, None)], model.backbone)
+    torch.testing.assert_close(chunked, whole, rtol=1e-3, atol=1e-3)
+    model.backbone.reference = True
+    assert len(model.backbone.chunks(images)) == 1
+
+
+def test_a_convolution_counts_once_for_each_position():
+    backbone = resnet(224)
+    assert backbone.training_flops() == pytest.approx(6 * 1.814e9, rel=0.01)  # torchvision's figure, in MACs
+    backbone.train_last(1)
+    last_stage = 7 * 7 * 512 * (9 * 256 + 3 * 9 * 512 + 256)
+    assert backbone.training_flops() == 6 * last_stage
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_freed_memory_is_reused_and_then_given_back():
+    def faults():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        _ = [bytearray(b"x") * (16 << 20) for _ in range(8)]
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    cpu = torch.device("cpu")
+    with heap.keeping_freed_memory(cpu):
+        with heap.keeping_freed_memory(cpu):
+            faults()
+        kept = faults()
+    assert kept < faults() / 2
