@@ -1,6 +1,7 @@
 """A classifier as its own library built it."""
 
 import math
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,6 +36,15 @@ class Classifier:
     merges_names: bool = False
     crop_pct: float | None = None
     """timm's, from which it works out the resize for any size."""
+    stated_names: list[list[str]] = field(default_factory=list)
+    """What its trainer kept beside it. The first that has a name for each class wins over `names`."""
+
+    def names_for(self, count: int) -> list[str]:
+        for names in self.stated_names:
+            # ImageNet's folders have WordNet's ids, for which `names` has the words.
+            if len(names) == count and not (self.names and re.fullmatch(r"n\d{8}", names[0])):
+                return names
+        return self.names
 
     def preprocessing_at(self, image_size: int | None) -> Preprocessing:
         how = self.preprocessing.at_size(image_size or self.preprocessing.image_size)

@@ -10,13 +10,14 @@ from typing import Any
 import timm
 
 from audoformer.encoders import live_modules, timm_models, torchvision_models
+from audoformer.encoders.checkpoints import Checkpoint, as_checkpoint, read_checkpoint, stated_names
 from audoformer.encoders.classifier import Classifier
 from audoformer.encoders.model_files import ADAPTER_CONFIG, ModelFiles, names_files
-from audoformer.encoders.state_dicts import Checkpoint, as_checkpoint, read_checkpoint
-from audoformer.errors import InputError
+from audoformer.errors import InputError, some_of
 from audoformer.settings import numbers
 
 _FILES = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors")
+_RESCALES_LOGITS = re.compile(r"(\w+\.)?(T|(log_)?temp(erature)?|logit_\w+|log_prior)")
 
 
 def open_classifier(model: Any, backbone: str | None, chosen: Mapping[str, Any]) -> Classifier:
@@ -25,26 +26,15 @@ def open_classifier(model: Any, backbone: str | None, chosen: Mapping[str, Any])
     named = isinstance(model, str | os.PathLike)
     if isinstance(model, Mapping) or (named and Path(model).expanduser().is_file()):
         checkpoint = read_checkpoint(Path(model).expanduser()) if named else as_checkpoint(model, "the dict")
-        if backbone is None:
-            raise InputError(
-                "a state dict needs its architecture, such as --backbone vit_base_patch16_224 or "
-                "torchvision/resnet50. If it has a config.json beside it, give their folder."
-            )
-        classifier = _named(backbone, checkpoint, image_size)
-        classifier = replace(
-            classifier, guessed_pixels=classifier.guessed_pixels or bool(checkpoint.stated["unread"])
-        )
-        if any(re.search(r"\.[2-9]\.weight$", key) for key in classifier.origin.get("renamed", {}).values()):
-            classifier.warnings.append(
-                "The head has layers before its linear one, which a state dict does not show. They are taken "
-                "for dropout; if they are not, give the module in Python."
-            )
+        classifier = _from_checkpoint(checkpoint, backbone, image_size)
     elif backbone is not None:
         raise InputError("it brings its own architecture, and --backbone cannot change it.")
     elif named:
         classifier = _named(str(model), None, image_size)
     else:
         classifier = live_modules.from_module(model, image_size, len(mean) if mean else None)
+        attributes = vars(model) | {"hparams": vars(model).get("_hparams"), "config": None}  # Lightning's
+        classifier = replace(classifier, stated_names=stated_names(attributes))
     how = classifier.preprocessing.stating(mean, std)
     guessed = [
         f"Nothing states this model's preprocessing, so it gets {image_size or how.image_size} "
@@ -54,6 +44,46 @@ def open_classifier(model: Any, backbone: str | None, chosen: Mapping[str, Any])
         "give --image-size, --mean and --std."
     ] * (classifier.guessed_pixels and not (mean and std))
     return replace(classifier, preprocessing=how, warnings=classifier.warnings + guessed)
+
+
+def _from_checkpoint(checkpoint: Checkpoint, backbone: str | None, image_size: int | None) -> Classifier:
+    stated = checkpoint.stated
+    if backbone is None:
+        raise InputError(
+            "a state dict needs its architecture, such as --backbone vit_base_patch16_224 or "
+            "torchvision/resnet50. "
+            + (
+                f"This one says that it is a {stated['arch']}."
+                if "arch" in stated
+                else "If it has a config.json beside it, give their folder."
+            )
+        )
+    classifier = _named(backbone, checkpoint, image_size)
+    trained_as = stated.get("arch", "").partition(".")[0]
+    renamed = classifier.origin.get("renamed", {}).values()
+    rescaling = [key for key in checkpoint.weights if _RESCALES_LOGITS.fullmatch(key)]
+    doubts = {
+        "The checkpoint has averaged (EMA) weights too, which are not used.": (
+            classifier.architecture.library != "timm" if checkpoint.averaged else stated["other_average"]
+        ),
+        "The head has layers before its linear one, which a state dict does not show. They are taken for "
+        "dropout; if they are not, give the module in Python.": any(
+            re.search(r"\.[2-9]\.weight$", key) for key in renamed
+        ),
+        f"The checkpoint says that it is a {trained_as}, and is read as a {backbone}.": (
+            classifier.architecture.library == "timm"
+            and timm.is_model(trained_as)
+            and trained_as != classifier.architecture.name
+        ),
+        f"The checkpoint's {some_of(rescaling)} is not used, since a state dict does not show how. "
+        "If it changes the logits, give the module in Python.": rescaling,
+    }
+    return replace(
+        classifier,
+        guessed_pixels=classifier.guessed_pixels or bool(stated["unread"]),
+        stated_names=stated["names"],
+        warnings=classifier.warnings + [doubt for doubt, applies in doubts.items() if applies],
+    )
 
 
 def _named(name: str, checkpoint: Checkpoint | None, image_size: int | None) -> Classifier:

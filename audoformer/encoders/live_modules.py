@@ -12,6 +12,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 from torchvision.models import ResNet18_Weights
 
+from audoformer.data.label_maps import names_in_order
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.encoders import timm_models, torchvision_models
 from audoformer.encoders.classifier import Classifier
@@ -87,8 +88,8 @@ def _plain(module: nn.Module, image_size: int | None, channels: int | None) -> C
         guessed_pixels=True,
     )
     outputs = logits_of(module, probe_images(classifier.preprocessing.input_shape)).shape[1]
-    labels = getattr(getattr(module, "config", None), "id2label", None) or {}
-    names = [str(labels[row]) for row in sorted(labels)] if len(labels) == outputs else []
+    names = names_in_order(getattr(getattr(module, "config", None), "id2label", None))
+    names = names if len(names) == outputs else []
     return replace(classifier, names=names or (torchvision_models.class_names(outputs) if how else []))
 
 

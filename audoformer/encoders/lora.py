@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from audoformer.encoders.checkpoints import read_checkpoint
 from audoformer.encoders.model_files import ModelFiles
-from audoformer.encoders.state_dicts import read_checkpoint
 from audoformer.errors import InputError
 
 

@@ -35,13 +35,14 @@ def as_model(classifier: Classifier, attention_decay: float, image_size: int | N
     backbone, weight, bias = _as_vit(classifier, attention_decay, how.image_size) or _as_module(classifier)
     backbone.resize(how.image_size)
     require_class_count(len(bias))
-    names = classifier.names or [str(row) for row in range(len(bias))]
+    names = classifier.names_for(max(len(bias), 2)) or [str(row) for row in range(len(bias))]
     origin = {"library": classifier.architecture.library, **classifier.origin, "one_logit": len(bias) == 1}
     if isinstance(backbone, ViTBackbone) and origin["library"] == "transformers":
         origin["config"] = classifier.architecture.arguments
     if origin["one_logit"]:  # its sigmoid is the softmax of 0 and it
         weight, bias = F.pad(weight, (0, 0, 1, 0)), F.pad(bias, (1, 0))
-        names = ["0", "1"] if names[0] in ("0", "LABEL_0") else [f"not {names[0]}", names[0]]
+        if len(names) == 1:
+            names = ["0", "1"] if names[0] in ("0", "LABEL_0") else [f"not {names[0]}", names[0]]
     if len(names) != len(bias):
         raise InputError(f"its head has {len(bias)} outputs and {len(names)} class names.")
     counts = Counter(set(names) if classifier.merges_names else names)

@@ -1,36 +1,18 @@
-"""Read weights as training scripts save them, and match them to a model. Nothing in a file is run."""
+"""Match a state dict to a model."""
 
-import argparse
-import pickle
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
-from pathlib import Path, PosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from audoformer.errors import InputError, some_of
-from audoformer.settings import checked, numbers
 
 HEADLESS = "it has no linear classification head. To train one, give it to `source` as --backbone."
-_WRAPPING_KEYS = ("state_dict", "model_state_dict", "model")
-_AVERAGED_KEYS = ("state_dict_ema", "model_ema")
 # A number of outputs that no layer but the head has, which is how the head's weights are told apart.
 _MARKED_OUTPUTS = 997
-
-
-class Checkpoint(NamedTuple):
-    weights: dict[str, Tensor]
-    averaged: dict[str, Tensor] | None = None
-    """A moving average of the weights, which some trainers save beside them."""
-    stated: Mapping[str, Any] = {}
-    """What the trainer's flags or timm's `pretrained_cfg` say of the model, in timm's names."""
 
 
 class Matched(NamedTuple):
@@ -40,65 +22,6 @@ class Matched(NamedTuple):
     """Of the head; 0 if there is none."""
     renamed: dict[str, str]
     """The names that the head's weights came under, where they differ."""
-
-
-def read_checkpoint(file: Path) -> Checkpoint:
-    try:
-        if file.suffix == ".safetensors":
-            content: Any = load_file(file)
-        else:
-            with torch.serialization.safe_globals(_inert_types()):
-                content = torch.load(file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, EOFError, RuntimeError, OSError, LookupError, SafetensorError) as error:
-        raise InputError(
-            f"{file.name} is damaged or holds more than weights. Save `model.state_dict()` alone."
-        ) from error
-    return as_checkpoint(content, file.name)
-
-
-def as_checkpoint(content: Any, name: str) -> Checkpoint:
-    """A state dict, bare or as training scripts wrap it."""
-    outer = content if isinstance(content, Mapping) else {}
-    held = [key for key in outer if _is_state_dict(outer[key]) and key not in _AVERAGED_KEYS]
-    key = next((key for key in _WRAPPING_KEYS if key in held), held[0] if len(held) == 1 else None)
-    if key is None and not _is_state_dict(content):
-        several = f" It has several, under {some_of(list(map(str, held)))}: save the model's alone." * bool(
-            held
-        )
-        raise InputError(f"{name} is not a state dict.{several}")
-    flags: dict[str, Any] = {}
-    for part in ("pretrained_cfg", "hyper_parameters", "args"):
-        section = vars(outer[part]) if isinstance(outer.get(part), argparse.Namespace) else outer.get(part)
-        if isinstance(section, Mapping):
-            flags |= {flag: value for flag, value in section.items() if value is not None}
-    averaged = next((dict(outer[key]) for key in _AVERAGED_KEYS if _is_state_dict(outer.get(key))), None)
-    return Checkpoint(dict(content if key is None else outer[key]), averaged, _stated(flags))
-
-
-def _stated(flags: Mapping[str, Any]) -> dict[str, Any]:
-    kinds = {"gp": str, "model_kwargs": Mapping, "crop_pct": float, "crop_mode": str, "interpolation": str}
-    stated = {
-        key: flags[key] for key, kind in kinds.items() if isinstance(flags.get(key), kind) and flags[key]
-    }
-    for key in flags.keys() & {"mean", "std"}:
-        with suppress(InputError):
-            stated[key] = numbers(checked(key, flags[key]))
-    sizes = [flags[key] for key in ("val_crop_size", "img_size", "image_size", "input_size") if key in flags]
-    sides = sizes[0][-2:] if sizes and isinstance(sizes[0], list | tuple) else sizes[:1]
-    if sides and all(isinstance(side, int) for side in sides):
-        stated["img_size"] = square_side(sides)
-        if isinstance(flags.get("val_resize_size"), int):
-            stated["crop_pct"] = stated["img_size"] / (flags["val_resize_size"] + 0.01)
-    stated["unread"] = sorted((flags.keys() & {"mean", "std"}) - stated.keys())
-    return stated
-
-
-def square_side(size: Any) -> int | None:
-    """From a number, a pair, or timm's (channels, height, width)."""
-    if isinstance(size, list | tuple) and len(set(size[-2:])) > 1:
-        raise InputError(f"only square inputs are supported, not {size}.")
-    side: int | None = size[-1] if isinstance(size, list | tuple) else size
-    return side
 
 
 def without_prefix(weights: Mapping[str, Tensor], expected: Collection[str]) -> dict[str, Tensor]:
@@ -157,19 +80,3 @@ def fill(module: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
 
 def _unnumbered(key: str) -> str:
     return re.sub(r"\.\d+\.", ".", key)
-
-
-def _is_state_dict(content: Any) -> bool:
-    return isinstance(content, Mapping) and bool(content) and all(map(torch.is_tensor, content.values()))
-
-
-def _inert_types() -> list[Any]:
-    """What trainers save beside the weights: their flags, paths, and scores that NumPy computed."""
-    numbers = [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
-    scalar, array = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
-    in_each_numpy = [
-        (function, f"numpy.{core}.multiarray.{name}")
-        for function, name in ((scalar, "scalar"), (array, "_reconstruct"))
-        for core in ("core", "_core")
-    ]
-    return [argparse.Namespace, PosixPath, np.dtype, np.ndarray, *numbers, *in_each_numpy]

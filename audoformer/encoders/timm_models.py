@@ -17,9 +17,10 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from audoformer.data.preprocessing import Preprocessing
+from audoformer.encoders.checkpoints import Checkpoint, read_checkpoint, square_side
 from audoformer.encoders.classifier import MERGES_NAMES, Classifier, merging_mark
 from audoformer.encoders.model_files import ModelFiles
-from audoformer.encoders.state_dicts import Checkpoint, fill, match, read_checkpoint, square_side
+from audoformer.encoders.state_dicts import fill, match
 from audoformer.errors import InputError
 from audoformer.model.architecture import Architecture
 
@@ -74,6 +75,9 @@ def from_files(files: ModelFiles, config: Mapping[str, Any], checkpoint: Checkpo
 
 def from_registry(name: str, checkpoint: Checkpoint | None, image_size: int | None) -> Classifier:
     """timm's own weights for `name`, or these, whose shapes and flags say how their model differs."""
+    trained_as = checkpoint.stated.get("arch", "") if checkpoint else ""
+    if trained_as.startswith(f"{name}.") and trained_as in timm.list_pretrained(f"{name}.*"):
+        name = trained_as  # whose tag, as in `vit_base_patch16_224.mae`, decides the mean and the std
     plain: Any = build(Architecture(name), 0)
     if checkpoint is None:
         with torch.random.fork_rng(devices=[]):
@@ -213,7 +217,10 @@ def _of_the_function(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _class_names(stated: Mapping[str, Any], count: int) -> list[str]:
-    names, descriptions = stated.get("label_names"), stated.get("label_descriptions") or {}
+    names, descriptions = (
+        stated.get("label_names", stated.get("labels")),
+        stated.get("label_descriptions") or {},
+    )
     if isinstance(names, dict):
         names = [names.get(str(row), names.get(row, row)) for row in range(count)]
     if names and len(names) == count:

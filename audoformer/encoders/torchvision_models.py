@@ -12,8 +12,9 @@ from torch import nn
 from torchvision import models
 
 from audoformer.data.preprocessing import Preprocessing
+from audoformer.encoders.checkpoints import Checkpoint
 from audoformer.encoders.classifier import Classifier
-from audoformer.encoders.state_dicts import HEADLESS, Checkpoint, fill, match
+from audoformer.encoders.state_dicts import HEADLESS, fill, match
 from audoformer.errors import InputError
 from audoformer.model.architecture import Architecture
 
@@ -57,12 +58,13 @@ def from_registry(name: str, checkpoint: Checkpoint | None) -> Classifier:
     how = how.at_size(architecture.arguments.get("image_size") or stated.get("img_size") or how.image_size)
     if "crop_pct" in stated:
         how = replace(how, resize_to=max(int(how.image_size / stated["crop_pct"]), how.image_size))
+    if stated.get("interpolation") in ("nearest", "bilinear", "bicubic"):
+        how = replace(how, interpolation=stated["interpolation"])
     how = how.with_channels(architecture.arguments.get("channels", 3))
-    doubts = {
-        "The checkpoint has averaged (EMA) weights too, which are not used.": checkpoint.averaged,
+    doubt = (
         "The model is built with transform_input=True, as for torchvision's own weights. "
-        "If it was trained without, give the module in Python.": architecture.name in _INCEPTIONS,
-    }
+        "If it was trained without, give the module in Python."
+    )
     auxiliary = [key for key in weights if key.lower().startswith("aux")]
     return Classifier(
         fill(build(architecture, outputs), {key: weights[key] for key in weights if key not in auxiliary}),
@@ -70,7 +72,7 @@ def from_registry(name: str, checkpoint: Checkpoint | None) -> Classifier:
         how.stating(stated.get("mean"), stated.get("std")),
         class_names(outputs),
         {"renamed": renamed},
-        warnings=[doubt for doubt, applies in doubts.items() if applies],
+        warnings=[doubt] * (architecture.name in _INCEPTIONS),
     )
 
 

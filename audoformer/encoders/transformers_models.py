@@ -14,12 +14,15 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor
 
+from audoformer.data.classes import are_nameless
+from audoformer.data.label_maps import names_in_order
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.encoders import processors, timm_models
+from audoformer.encoders.checkpoints import Checkpoint
 from audoformer.encoders.classifier import MERGES_NAMES, Classifier, merging_mark
 from audoformer.encoders.lora import merged_from_folder
 from audoformer.encoders.model_files import ADAPTER_CONFIG, ModelFiles
-from audoformer.encoders.state_dicts import Checkpoint, match
+from audoformer.encoders.state_dicts import match
 from audoformer.errors import InputError, some_of
 from audoformer.model.architecture import Architecture
 
@@ -154,15 +157,33 @@ def preprocessing_of(module: Any, processor: Any) -> Preprocessing:
 def _classifier(module: Any, processor: Any, renamed: dict[str, str]) -> Classifier:
     config = module.config
     settings = {key: value for key, value in config.to_dict().items() if _is_of_the_function(key)}
+    names, doubts = class_names(config)
     return Classifier(
         module.eval(),
         Architecture(type(module).__name__, settings, "transformers"),
         preprocessing_of(module, processor),
-        [str(config.id2label.get(row, f"LABEL_{row}")) for row in range(config.num_labels)],
+        names,
         {"processor": processor and processors.config_of(processor), "renamed": renamed},
+        warnings=doubts,
         merges_names=hasattr(config, MERGES_NAMES),
         guessed_pixels=processor is None and config.model_type != "timm_wrapper",
     )
+
+
+def class_names(config: Any) -> tuple[list[str], list[str]]:
+    """The names that `id2label` gives the rows, and any warning about them."""
+    by_row = {str(row): str(name) for row, name in config.id2label.items()}
+    names = [by_row.get(str(row), f"LABEL_{row}") for row in range(config.num_labels)]
+    if not names_in_order(by_row) and by_row:
+        return names, ["The model's id2label does not number its rows from 0, so its names may be shifted."]
+    stated = {str(row): name for name, row in (config.label2id or {}).items()}
+    inverse = names_in_order(stated)
+    if len(inverse) != len(names) or inverse == names or are_nameless(inverse):
+        return names, []
+    if are_nameless(names):
+        return inverse, []
+    doubt = "The model's id2label and label2id differ in order. As in `transformers`, id2label counts."
+    return names, [doubt] * (sorted(inverse) == sorted(names))
 
 
 def _class_for(config: Any) -> Any:

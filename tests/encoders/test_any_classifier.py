@@ -89,6 +89,15 @@ class Plain(nn.Module):
         return self.head(F.adaptive_avg_pool2d(x.relu(), 1).view(x.size(0), -1)).squeeze(1)
 
 
+class Tempered(Plain):
+    def __init__(self, learnt):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.tensor([2.5])) if learnt else 0.07
+
+    def forward(self, images):
+        return super().forward(images) / self.temperature
+
+
 def adapted(model, data, out, **settings):
     audoformer.adapt(model, data, out, **QUICK | {"epochs": 1, "train_blocks": 1} | settings)
     return out
@@ -149,9 +158,14 @@ def test_a_torchvision_state_dict_comes_in_adapts_and_goes_back(tmp_path, images
     assert_close(on_our_pixels(module, run, images), by_us(run, images))
 
 
-@pytest.mark.parametrize("kind", ["plain", "one logit", "grey", "no bias", "torchvision's ViT"])
+@pytest.mark.parametrize(
+    "kind",
+    ["plain", "one logit", "grey", "no bias", "torchvision's ViT", "temperature", "learnt temperature"],
+)
 def test_a_module_is_stored_whole_and_goes_back_as_a_state_dict(tmp_path, kind, images, target_images):
     module = Plain(1 if kind == "one logit" else 3, 1 if kind == "grey" else 3, kind != "no bias")
+    if kind.endswith("temperature"):
+        module = Tempered(kind.startswith("learnt"))
     if kind.startswith("torchvision"):
         module = shaken(torchvision.models.VisionTransformer(32, 8, 2, 2, 16, 32, num_classes=3))
 

@@ -1,7 +1,11 @@
 """Checkpoints and model folders as trainers and the libraries save them."""
 
 import argparse
+import datetime
 import json
+import pathlib
+import types
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -162,3 +166,115 @@ def test_a_transformers_model_with_a_head_of_its_own(tmp_path, images):
     module.classifier = torch.nn.Sequential(torch.nn.Linear(16, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
     with pytest.warns(UserWarning, match="Nothing states"):
         assert_close(by_us(module, images), on_our_pixels(module, tmp_path, images))
+
+
+class TrainConfig(dict):
+    """As Lightning's `AttributeDict` and a script's own settings are pickled."""
+
+    def __setstate__(self, state):
+        raise AssertionError("its code ran")
+
+
+@pytest.mark.parametrize("form", ["config", "transform", "top level"])
+def test_the_objects_that_trainers_pickle_are_read_and_never_built(tmp_path, images, form):
+    mean, std = [0.1, 0.2, 0.3], [0.4, 0.5, 0.6]
+    config = TrainConfig(data=types.SimpleNamespace(norm_mean=mean, norm_std=std), loss=torch.nn.NLLLoss())
+    config["itself"] = config
+    config.root = pathlib.PureWindowsPath("D:/data")
+    steps = [torchvision.transforms.Resize(40), torchvision.transforms.Normalize(mean, std)]
+    stated = {
+        "config": {"hyper_parameters": config},
+        "transform": {"transform": torchvision.transforms.Compose(steps)},
+        "top level": {"mean": np.array(mean), "std": torch.tensor(std, dtype=torch.float64)},
+    }[form]
+    others = {"history": defaultdict(list, loss=[1.0]), "time": datetime.timedelta(1), "scaler": {"a": steps}}
+    module = resnet()
+    file = saved(tmp_path, {"net": module.state_dict(), **stated, **others})
+    how = audoformer.load(file, **NAMED).preprocessing
+    assert (how.mean, how.std) == (tuple(mean), tuple(std))
+    assert_close(by_us(file, images, **NAMED), on_our_pixels(module, file, images, **NAMED))
+
+
+def test_a_whole_pickled_model_is_refused_by_name(tmp_path):
+    with pytest.raises(InputError, match=r"more than weights \(torch.nn.modules.linear.Linear\)"):
+        audoformer.load(saved(tmp_path, torch.nn.Linear(2, 2)), **NAMED)
+
+
+def test_statistics_for_pixels_to_255_are_a_warning_and_a_scores_are_none(tmp_path):
+    usual = audoformer.load(saved(tmp_path, resnet().state_dict()), **NAMED).preprocessing
+    scored = saved(tmp_path, resnet().state_dict() | {"mean": 0.9, "std": 0.01, "epoch": 3})
+    assert audoformer.load(scored, **NAMED).preprocessing == usual
+    file = saved(tmp_path, {"model": resnet().state_dict(), "args": {"mean": [120] * 3, "std": [58] * 3}})
+    with pytest.warns(UserWarning, match="--mean"):
+        assert audoformer.load(file, **NAMED).preprocessing == usual
+
+
+def test_lightnings_average_and_temperature_are_named(tmp_path, images):
+    state = resnet(0).state_dict(prefix="model.") | resnet(1).state_dict(prefix="model_ema.module.")
+    file = saved(tmp_path, {"state_dict": state | {"temperature": torch.tensor(2.0)}})
+    with pytest.warns(UserWarning) as caught:
+        assert_close(by_us(file, images, **NAMED), by_timm(resnet(0), images))
+    assert (
+        "not used" in str(caught[0].message)
+        and "EMA" in str(caught[0].message)
+        and "temperature" in str(caught[1].message)
+    )
+
+
+def test_timms_record_of_the_architecture_counts(tmp_path):
+    state = timm.create_model("resnet10t", num_classes=3).state_dict()
+    file = saved(tmp_path, {"arch": "resnet10t.c3_in1k", "state_dict": state})
+    with pytest.raises(InputError, match=r"it is a resnet10t\.c3_in1k"):
+        audoformer.load(file)
+    file = saved(tmp_path, {"arch": "resnet18", "state_dict": state})
+    with pytest.warns(UserWarning, match="is a resnet18, and is read as a resnet10t"):
+        audoformer.load(file, backbone="resnet10t", image_size=32)
+
+
+NAMES = [f"class{number}" for number in range(12)]
+BY_TEXT = dict(sorted((str(at), name) for at, name in enumerate(NAMES)))
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"class_to_idx": {name: NAMES.index(name) for name in sorted(NAMES)}},
+        {"idx_to_class": BY_TEXT},
+        {"classes": np.array(NAMES)},
+        {"labels": [0, 1, 1], "hyper_parameters": {"class_names": NAMES}},
+        {"meta": {"dataset_meta": {"classes": tuple(NAMES)}}},
+    ],
+    ids=lambda stated: next(iter(stated)),
+)
+def test_the_names_that_a_trainer_kept_are_the_classes(tmp_path, stated):
+    module = resnet(num_classes=12)
+    assert (
+        audoformer.load(saved(tmp_path, {"model": module.state_dict(), **stated}), **NAMED).classes == NAMES
+    )
+    vars(module).update(stated)
+    assert audoformer.load(module, image_size=32).classes == NAMES
+
+
+def test_one_logit_takes_two_names(tmp_path):
+    file = saved(tmp_path, {"model": resnet(num_classes=1).state_dict(), "classes": ["well", "ill"]})
+    assert audoformer.load(file, **NAMED).classes == ["well", "ill"]
+
+
+def test_id2label_counts_by_its_numbers_and_its_conflicts_are_named(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], num_labels=12)
+    module = transformers.ResNetForImageClassification(config)
+    module.config.id2label = BY_TEXT
+    pixels = {"image_size": 32, "mean": 0.5, "std": 0.5}
+    module.save_pretrained(tmp_path)
+    assert audoformer.load(module, **pixels).classes == audoformer.load(tmp_path, **pixels).classes == NAMES
+    module.classifier[0] = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.ReLU())  # so it is a plain module
+    assert audoformer.load(module, **pixels).classes == NAMES
+
+    stored = json.loads((tmp_path / "config.json").read_text())
+    by_text = {name: str(at) for at, name in enumerate(sorted(NAMES))}
+    (tmp_path / "config.json").write_text(json.dumps(stored | {"label2id": by_text}))
+    with pytest.warns(UserWarning, match="id2label and label2id differ"):
+        assert audoformer.load(tmp_path, **pixels).classes == NAMES
+    nameless = {str(at): f"LABEL_{at}" for at in range(12)}
+    (tmp_path / "config.json").write_text(json.dumps(stored | {"id2label": nameless, "label2id": by_text}))
+    assert audoformer.load(tmp_path, **pixels).classes == sorted(NAMES)
