@@ -6,12 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from audoformer.data.classes import ClassFinder
 from audoformer.data.tables import Line
 from audoformer.errors import InputError
 
 JSON = (".json", ".jsonl", ".ndjson")
 BESIDE_IMAGES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "_classes.csv")
 """Hugging Face's and Roboflow's names for the file that labels a folder."""
+_FLAG = re.compile(r"([01]([.,]0+)?(e\+0+)?|true|false)?", re.IGNORECASE)
+_ON = ("1", "t", "T")
 _ONE_CLASS = "AudoFormer gives an image one class."
 
 
@@ -59,18 +62,26 @@ def single_label(cell: str) -> str:
 
 
 def one_hot_labels(
-    columns: Mapping[str | int, list[str]], needed: Sequence[str | int], doubtful: bool
+    columns: Mapping[str | int, list[str]],
+    unexplained: Sequence[str | int],
+    finder: ClassFinder,
+    doubtful: bool,
 ) -> list[str]:
-    """From a column of 0 and 1 for each class, as Roboflow and Kaggle have, if all `needed` are such.
+    """From a column of 0 and 1 for each class, as Roboflow and Kaggle have; empty if there are none.
 
     Where that reading is `doubtful`, it must give every image exactly one class.
     """
-    flags = {title: cells for title, cells in columns.items() if {"", "0", "0.0", "1", "1.0"} >= {*cells}}
-    flags = {title: cells for title, cells in flags.items() if isinstance(title, str) and any(cells)}
-    if len(flags) < 2 or not flags.keys() >= set(needed) or {"id", "index"} & flags.keys():
+    flags = {
+        title: cells
+        for title, cells in columns.items()
+        if isinstance(title, str) and any(cells) and all(map(_FLAG.fullmatch, set(cells)))
+    }
+    if not flags.keys() >= set(unexplained) or {"id", "index"} & flags.keys():
+        flags = {title: cells for title, cells in flags.items() if finder.matches(title)}
+    if len(flags) < 2:
         return []
     rows = zip(*flags.values(), strict=True)
-    chosen = [[str(title) for title, cell in zip(flags, row, strict=True) if "1" in cell] for row in rows]
+    chosen = [[title for title, cell in zip(flags, row, strict=True) if cell[:1] in _ON] for row in rows]
     if doubtful and any(len(names) != 1 for names in chosen):
         return []
     if several := next((names for names in chosen if len(names) > 1), None):

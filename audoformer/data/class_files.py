@@ -10,7 +10,7 @@ from torch import Tensor
 from audoformer.data.classes import ClassFinder
 from audoformer.data.entries import class_key
 from audoformer.data.label_maps import Row, as_names_of_rows, label_map
-from audoformer.data.tables import ROW_NUMBER_HEADINGS, Line, columns_of, csv_lines
+from audoformer.data.tables import REMARK, ROW_NUMBER_HEADINGS, Line, columns_of, csv_lines
 from audoformer.errors import InputError, naming, some_of
 from audoformer.files import read_text
 
@@ -20,7 +20,6 @@ _ROUGHLY_ALL = 0.85
 _CLASS = re.compile(r"class(es)?|(class|label|old)?name|label|category|old|from")
 _NEW_NAME = re.compile(r"new(name|class|label)?|renamed?(to)?|merged?(into)?|to")
 _AMOUNT = re.compile(r"counts?|shares?|percent(age)?|proportion|fraction|freq(uency)?|prior|images|n|%")
-_REMARK = re.compile(r"(note|comment|remark|description)s?")
 _NUMBERING = ("", "classid", "labelid", *ROW_NUMBER_HEADINGS)
 
 
@@ -47,6 +46,10 @@ def read_shares(setting: str, classes: Sequence[str]) -> Tensor:
             raise InputError("it is not `auto`, `equal` or a file.")
         rows = dict(_rows_by_class(setting, classes, shares=True))
         shares[list(rows)] = shares.new_tensor(list(map(_number, rows.values())))
+        if any(re.fullmatch(r"[1-9]\d\d", row.value) for row in rows.values()):  # counts, not percentages
+            for line, _, value in rows.values():
+                if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value):
+                    raise InputError(f"line {line}: {value} could be thousands or a decimal.")
         if not (in_percent := {row.value.endswith("%") for at, row in rows.items() if shares[at]}):
             raise InputError("it gives no class a share.")
         if len(in_percent) > 1:
@@ -130,7 +133,7 @@ def _value_column(keys: dict[int, str], columns: list[list[str]], shares: bool) 
         titles = some_of([f"`{keys[at]}`" for at in numeric])
         raise InputError(f"several columns could be the share ({titles}): head the right one `share`.")
     # Counts and remarks beside the classes are no new names for them.
-    wordy = [at for at in keys if keys[at] == "?" or not (at in numeric or _REMARK.fullmatch(keys[at]))]
+    wordy = [at for at in keys if keys[at] == "?" or not (at in numeric or REMARK.fullmatch(keys[at]))]
     return next((columns[at] for at in chosen + ([*numeric, *keys] if shares else wordy)), [])
 
 

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from audoformer.data.entries import Entry, class_key
 from audoformer.errors import InputError, some_of
@@ -150,7 +150,7 @@ def label_indices(entries: Sequence[Entry], classes: Sequence[str], reporter: Re
     indices = [index_of[entry.label] for entry in entries]
     if any(isinstance(label, int) and label >= 0 and classes[label] != str(label) for label in index_of):
         reporter.say(f"The labels are numbers: {_numbering(classes)}.")
-    if doubt := _doubt_of_order(index_of, classes):
+    if doubt := doubt_of_order(index_of, classes):
         reporter.warn(doubt)
     if unknown and max(indices) == UNLABELLED:
         hint = f" Its classes are numbers; {_HOW_TO_NAME}" * are_nameless(classes)
@@ -162,18 +162,18 @@ def label_indices(entries: Sequence[Entry], classes: Sequence[str], reporter: Re
     return indices
 
 
-def _doubt_of_order(index_of: Mapping[str | int | None, int], classes: Sequence[str]) -> str | None:
+def doubt_of_order(labels: Collection[str | int | None], classes: Sequence[str]) -> str | None:
     """Where classes are called by numbers, a number can be a name or a row, and libraries sort them apart."""
     if not all(name.isdecimal() for name in classes):
         return None
-    names = [label for label in index_of if isinstance(label, str) and label.isdecimal()]
+    names = [label for label in labels if isinstance(label, str) and label.isdecimal()]
     if are_nameless(classes):
         if names and (len(classes) > 10 or str(len(classes)) in names):
             return (
                 "Classes that are called by numbers are taken for the head's rows, from 0. If the model was "
                 f"trained on folders from 1, or with ImageFolder on more than ten, {_HOW_TO_NAME}"
             )
-    elif rows := [at for at in index_of if isinstance(at, int) and at >= 0 and classes[at] != str(at)]:
+    elif rows := [at for at in labels if isinstance(at, int) and at >= 0 and classes[at] != str(at)]:
         return (
             f"The labels are taken for rows, so {rows[0]} is the class '{classes[rows[0]]}'. If they are the "
             "classes' own names, give them in a CSV."

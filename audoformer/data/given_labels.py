@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from audoformer.data.checking import readable_in_content_order
-from audoformer.data.classes import CANNOT_TELL, NO_CLASS, UNLABELLED, label_indices
+from audoformer.data.classes import CANNOT_TELL, NO_CLASS, UNLABELLED, doubt_of_order, label_indices
 from audoformer.data.datasets import dataset_items
 from audoformer.data.decoding import Source
 from audoformer.data.entries import Entry, class_key
@@ -44,7 +44,9 @@ def read_given_labels(
     if not locations:
         groups = [[Entry(Path(str(item.index)), item.label) for item in items]]
     indices = [at for group in groups if group for at in label_indices(group, classes, Reporter(quiet=True))]
-    names = (entry.label for group in groups for entry in group)
+    names = [entry.label for group in groups for entry in group]
+    if doubt := doubt_of_order(names, classes):
+        reporter.warn(f"--labels: {doubt}")
     unmatched = {
         name for name, at in zip(names, indices, strict=True) if at == UNLABELLED and isinstance(name, str)
     }

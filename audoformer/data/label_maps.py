@@ -13,6 +13,7 @@ KEYS = (
     *("classes", "class_names", "label_names", "names", "labels", "categories"),
 )
 """What scripts keep such a map under."""
+_NULL = "tag:yaml.org,2002:null"
 
 
 class Row(NamedTuple):
@@ -55,9 +56,16 @@ def label_map(text: str, suffix: str, shares: bool) -> list[Row]:
     pairs = node.value if isinstance(node, yaml.MappingNode) else [(name, blank) for name in node.value]
     if nested := [part for pair in pairs for part in pair if part.id != "scalar"]:
         raise InputError(f"line {nested[0].start_mark.line + 1}: expected a class and at most one value.")
-    rows = [Row(name.start_mark.line + 1, name.value, value.value) for name, value in pairs]
-    numbered = not shares and suffix == ".json" and all(value.tag.endswith(":int") for _, value in pairs)
-    return _in_order_of_values(rows) if numbered else rows
+    rows = [Row(key.start_mark.line + 1, key.value, part.value * (part.tag != _NULL)) for key, part in pairs]
+    if shares or suffix != ".json" or not rows:
+        return rows
+    # `{"0": "5"}` gives row 0 a name, and `{"0": 5}` and `{"cat": "5"}` give a name its row.
+    typed = all(part.tag.endswith((":int", ":float")) for _, part in pairs)
+    if typed or all(row.value.isdecimal() and not row.name.isdecimal() for row in rows):
+        rows = _in_order_of_values(rows)
+        if rows[0].value:
+            raise InputError("its numbers must count the classes from 0, each once.")
+    return rows
 
 
 def as_names_of_rows(rows: list[Row], classes: Sequence[str]) -> list[Row]:
@@ -79,6 +87,6 @@ def as_names_of_rows(rows: list[Row], classes: Sequence[str]) -> list[Row]:
 
 def _in_order_of_values(rows: list[Row]) -> list[Row]:
     """The names alone, if their values number them from 0, as `class_to_idx` does."""
-    by_number = {row.value: row._replace(value="") for row in rows}
+    by_number = {row.value.removesuffix(".0"): row._replace(value="") for row in rows}
     numbers = [str(at) for at in range(len(rows))]
     return [by_number[number] for number in numbers] if by_number.keys() == set(numbers) else rows

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from audoformer.data import annotations
 from audoformer.data.classes import ClassFinder
 from audoformer.data.entries import IMAGE_SUFFIX, MAX_IMAGES, class_key, is_image_name
-from audoformer.data.tables import ROW_NUMBER_HEADINGS, Line, columns_of, csv_lines
+from audoformer.data.tables import REMARK, ROW_NUMBER_HEADINGS, Line, columns_of, csv_lines
 from audoformer.errors import InputError, naming, some_of
 from audoformer.files import read_text
 
 _MAX_BYTES = 2**30
 _LINE = re.compile(rf'"?(.+{IMAGE_SUFFIX})"?(?:[\s,;:]+(.*))?', re.IGNORECASE)
 _LINES_HEADING = re.compile(r"\W*(image|img|file|path)[^./\\\d]*", re.IGNORECASE)
-_NUMBER = re.compile(r"-?\d{1,15}([.,]\d+)?(e\+0\d)?")
+_NUMBER = re.compile(r"-?\d{1,15}([.,]\d+)?([eE][+-]0?\d)?")
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-"}
 # As `class_key` spells them, and in the order of preference.
 _ID_HEADINGS = (r"(image|img|file|path|photo)(id|name|path)?|name", r"\w*id(code)?")
@@ -81,7 +81,8 @@ def _table_rows(lines: list[Line], finder: ClassFinder, asked_for: bool) -> list
     body, heading = lines[start:], lines[start - 1][1] if start else []
     columns = columns_of(body, max(len(heading), len(body[0][1])))
     paths = columns[images[0]]
-    if is_image_name(paths[0]) and (odd := [at for at, path in enumerate(paths) if not is_image_name(path)]):
+    is_path = is_image_name if is_image_name(paths[0]) else bool
+    if odd := [at for at, path in enumerate(paths) if not is_path(path)]:
         count = f" There are {len(odd):,} such rows." * (len(odd) > 1)
         raise InputError(f"line {body[odd[0]][0]}: {paths[odd[0]][:80]!r} is not an image's path.{count}")
     # A title fills one cell; a heading has one above the paths.
@@ -113,7 +114,8 @@ def _label_column(columns: dict[str | int, list[str]], finder: ClassFinder, aske
     keys = {title: class_key(title) if isinstance(title, str) else "" for title in columns}
     headed = [title for key in _LABEL_HEADINGS for title in columns if keys[title] == key]
     others = [title for title in columns if keys[title] not in ROW_NUMBER_HEADINGS and any(columns[title])]
-    if flagged := annotations.one_hot_labels(columns, others, doubtful=bool(headed)):
+    others = [title for title in others if not REMARK.fullmatch(keys[title])]
+    if flagged := annotations.one_hot_labels(columns, others, finder, doubtful=bool(headed)):
         return flagged
     # Names cannot be counted in the wrong order, so they win over numbers.
     named = [t for t in headed or others if "pred" not in keys[t] and finder.names_most_of(columns[t])]

@@ -46,6 +46,7 @@ def _read_list(
     file: Path, classes: Collection[str], reporter: Reporter, asked_for: bool = True
 ) -> list[Entry]:
     rows, labels = read_list(file, classes, asked_for)
+    known = set(classes)
     nearby = (parts for parts in _walk(file.parent, depth=_SEARCH_DEPTH) if is_image_name(parts[-1]))
     paths = locate(file, rows, islice(nearby, MAX_IMAGES), reporter)
     entries = [
@@ -55,6 +56,11 @@ def _read_list(
     if twice := [e for e in entries if e.label is not None and first.setdefault(e.path, e.label) != e.label]:
         names = some_of(list(dict.fromkeys(entry.path.name for entry in twice)), 3)
         reporter.warn(f"{file.name} gives some images several labels, and each counts: {names}.")
+    words = [entry for entry in entries if isinstance(entry.label, str) and not entry.label.isdecimal()]
+    numbers = sum(isinstance(e.label, str) and e.label.isdecimal() and e.label not in known for e in entries)
+    if classes and 0 < len(words) < numbers:
+        line = next(row.line for row in rows if row.label == words[0].label)
+        reporter.warn(f"{file}, line {line}: {words[0].label!r} is no number, so no label is taken for one.")
     if classes:
         _compare_numbers_with_folders(entries, list(classes), reporter)
     return entries

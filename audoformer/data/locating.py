@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -38,8 +39,11 @@ def locate(file: Path, rows: Sequence[Row], nearby: Iterable[_Parts], reporter: 
 
 
 def _as_stated(folder: Path, path: str) -> Path:
-    if "\\" in path and not os.path.lexists(folder / path):
-        path = path.replace("\\", "/")
+    if "\\" in path or not path.isascii():
+        # Windows writes backslashes, and macOS spells an accent as a letter and a mark.
+        slashed = path.replace("\\", "/")
+        forms = (path, slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed))
+        path = next((form for form in forms if os.path.lexists(folder / form)), slashed)
     return Path(os.path.normpath(folder / path))
 
 

@@ -2,12 +2,14 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 
 from audoformer.errors import InputError
 
 # As `class_key` spells them.
 ROW_NUMBER_HEADINGS = ("id", "index", "idx", "imageid", "no", "#", "unnamed:0")
+REMARK = re.compile(r"(note|comment|remark|description)s?")
 
 Line = tuple[int, list[str]]
 """Where a row starts in its file, and its cells."""

@@ -73,6 +73,12 @@ def test_a_file_that_gives_no_labels_leaves_the_folders_theirs(tmp_path, name, t
         ("train.csv", rows("id,label", "{name},{label}")),
         ("train.csv", rows("lesion_id,image_id,dx,age,sex", "L{row},{stem},{label},40.0,male")),
         ("train.csv", rows("image_id,back_pack,bike,mug", "{stem},{flags}")),
+        ("train.csv", rows("image_id,age,back_pack,bike,mug", "{stem},4{row},{flags}")),
+        (
+            "train.csv",
+            rows("id,back_pack,bike,mug", "{name},{flags}").replace(" 0", "False").replace(" 1", "True"),
+        ),
+        ("train.csv", rows("image,level,Remarks", "{stem},{at}.0E+00,blurred")),
         ("train.csv", rows("file,label,class_name", "{name},{row},{label}")),
         ("train.txt", rows("", "/kaggle/input/set/train/{name} {at}")),
         ("list.txt", rows("", "D:\\data\\train\\{name}: {label}")),
@@ -117,6 +123,26 @@ def test_what_is_ambiguous_is_refused_with_its_cause(tmp_path, name, text, messa
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=message):
         labelled(tmp_path / name)
+
+
+def test_accents_find_their_file_however_they_are_spelt(tmp_path):
+    (touch(tmp_path, ["caf\xe9.jpg", "ne\u0301e.jpg"]) / "l.txt").write_text(
+        "cafe\u0301.jpg\nn\xe9e.jpg", "utf-8"
+    )
+    assert [entry.path.exists() for entry in list_images(tmp_path / "l.txt")] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("a.jpg,0\nb.jpg,#REF!\nc.jpg,1", "line 2: '#REF!' is no number"),
+        ("a.jpg,0\na.jpg,1", "several labels"),
+    ],
+)
+def test_a_doubtful_row_is_named(tmp_path, text, warning):
+    (tmp_path / "l.csv").write_text(text)
+    list_images(tmp_path / "l.csv", CLASSES, reporter := Reporter(quiet=True))
+    assert warning in reporter.warnings[0]
 
 
 def test_a_targets_splits_are_not_its_classes(tmp_path):

@@ -90,6 +90,7 @@ def test_shares_may_be_counts_or_percentages(tmp_path, name, text):
         (read_shares, "mug: -1", "line 1: .*0 or more"),
         (read_shares, "mug: nan", "line 1"),
         (read_shares, "mug: 1,200", "line 1: .*thousands or a decimal"),
+        (read_shares, "mug: 500\nlaptop: 1.200", "line 2: .*thousands or a decimal"),
         (read_shares, "mug: 50%\nlaptop: 0.5", "mixes"),
         (read_shares, "mug: 25%\nlaptop: 25%", "add up to 50%"),
         (read_shares, "mug: 0", "no class a share"),
@@ -121,6 +122,7 @@ def test_a_model_without_names_can_be_given_them(tmp_path, name, text):
         ("c.csv", "class,count\nmug,30\nnotebook,10"),
         ("c.csv", "id,class,count,notes\n7,mug,30,white\n8,notebook,10,"),
         ("c.json", '{"notebook": 1, "mug": 0}'),
+        ("c.json", '{"label2id": {"notebook": "1", "mug": "0"}}'),
         ("c.yaml", "nc: 2\nnames: ['mug', 'notebook']"),
     ],
 )
