@@ -44,7 +44,7 @@ from audoformer.runs.scores import Scores, score
 from audoformer.runs.storage import CONFIG, load_model
 from audoformer.runtime.checks import check_machine, explaining_failures
 from audoformer.runtime.distributed import World
-from audoformer.settings import DEMO, given, resolve
+from audoformer.settings import DEMO, given, names_for, resolve
 from audoformer.stages.adaptation import AdaptationStage
 from audoformer.stages.source import SourceStage
 from audoformer.training.inference import classify_images
@@ -88,10 +88,13 @@ def train_source(
         data: the images, each with a class.
         out: the run folder to write.
         config: a YAML file of settings, which the keywords win over.
-        overwrite: replace a run that `out` holds.
+        overwrite: replace a run that `out` holds. It never replaces a file of yours, or one that you edited.
         resume: go on from the last checkpoint in `out`, if there is one.
         quiet: print nothing.
-        settings: `backbone` may also be a live module.
+        settings: such as `backbone`, which may also be a live module, and `epochs`.
+
+    Returns:
+        The fields of the run's `summary.json`. Its accuracies are on the held-out images.
     """
     module = _take_backbone(settings)
     chosen = choose(settings, config, "source")
@@ -99,6 +102,7 @@ def train_source(
     folder = _run_folder(out, overwrite, resume, chosen, data, config)
     stage = SourceStage(resolve(chosen), folder, data, lambda: pretrained().preprocessing, quiet)
     stage.prepare(pretrained().with_heads(stage.images.classes), pretrained().settings)
+    stage.warn_of_idle(chosen)
     with folder.locked():
         return stage.run()
 
@@ -121,11 +125,14 @@ def adapt(
         data: the images. Labels that come with them only score the result.
         out: the run folder to write.
         config: a YAML file of settings, which the keywords win over.
-        overwrite: replace a run that `out` holds.
+        overwrite: replace a run that `out` holds. It never replaces a file of yours, or one that you edited.
         resume: go on from the last checkpoint in `out`, if there is one.
         quiet: print nothing.
         settings: such as `epochs=0`, `guide` and `unknown`. `labels` takes all that `data` does,
             and `method` a subclass of `Adaptation` too, whose own settings are then keywords.
+
+    Returns:
+        The fields of the run's `summary.json`, with the verdict in `health`.
     """
     labelled = _take_labels(settings)
     chosen = choose(settings, config, "adapt")
@@ -135,6 +142,7 @@ def adapt(
     labelled = resolved.labels if labelled is None else labelled
     stage = AdaptationStage(resolved, folder, data, network.classes, network.preprocessing, labelled, quiet)
     stage.prepare_from(Lineage(network, model, chosen), resolved, epochs_given="epochs" in chosen)
+    stage.warn_of_idle(chosen)
     with folder.locked():
         return stage.run()
 
@@ -152,7 +160,18 @@ def run(
 ) -> RunSummary:
     """`train_source` on `source` into `out`/source, then `adapt` to `target` into `out`/adapted.
 
-    The other arguments are theirs.
+    Args:
+        source: the labelled images to train on.
+        target: the images to adapt to. Labels that come with them only score the result.
+        out: the folder for the two runs. As a model, it means the adapted one.
+        config: a YAML file of settings, which the keywords win over.
+        overwrite: replace a run that `out` holds. It never replaces a file of yours, or one that you edited.
+        resume: go on from the last checkpoint in `out`, if there is one.
+        quiet: print nothing.
+        settings: those of both functions, but `classes`. `source_epochs` is the first stage's `epochs`.
+
+    Returns:
+        The two summaries, as `source` and `adapted`.
     """
     module, labelled = _take_backbone(settings), _take_labels(settings)
     chosen = choose(settings, config, "source", "adapt") | {"classes": None}
@@ -171,12 +190,18 @@ def run(
     )
     first.prepare(pretrained().with_heads(classes), resolved)
     second.require_suited(first.model)
+    # A setting that both stages take has to matter to only one.
+    for_target = {
+        name for name in names_for("adapt") if name in first.idle or name not in names_for("source")
+    }
+    first.warn_of_idle({name: value for name, value in chosen.items() if name not in names_for("adapt")})
     with source_folder.locked(), adapted_folder.locked():
         trained = first.run()
         # From the disk, which is where a stage that was finished already has left it.
         model = load_model(source_folder.path)[0]
         first.model.cpu()
         second.prepare_from(Lineage(model, "../source", {}), resolved)
+        second.warn_of_idle({name: value for name, value in chosen.items() if name in for_target})
         summary = RunSummary(trained, second.run())
         if second.trained and is_writer():  # an overwritten run's report
             Destination(adapted_folder.path.parent, RUN, reporter=second.reporter).remove([REPORT])
@@ -192,7 +217,19 @@ def demo(
     quiet: bool = False,
     **settings: Setting,
 ) -> RunSummary:
-    """A `run` from printed to handwritten digits, which are written to `out`/data, and its report."""
+    """A `run` from printed to handwritten digits, which are written to `out`/data, and its report.
+
+    Args:
+        out: the folder for the digits, the two runs and `report.html`.
+        config: a YAML file of settings, which the keywords win over.
+        overwrite: replace a run that `out` holds. It never replaces a file of yours, or one that you edited.
+        resume: go on from the last checkpoint in `out`, if there is one.
+        quiet: print nothing.
+        settings: as for `run`, over the demo's own small defaults.
+
+    Returns:
+        The two summaries, as `source` and `adapted`.
+    """
     chosen = DEMO | choose(settings, config, "source", "adapt") | {"classes": None}
     refuse_ignored(resolve(chosen), given(settings))
     _stage_folders(out, overwrite, resume, chosen, config)
@@ -208,7 +245,17 @@ def demo(
 
 
 def evaluate(model: Model, data: Data, *, quiet: bool = False, **settings: Setting) -> Scores:
-    """The accuracy of `model` on the labelled images of `data`. `quiet` prints nothing."""
+    """Measure a model's accuracy.
+
+    Args:
+        model: anything that `adapt` takes.
+        data: the images. Those whose label is one of the model's classes are scored.
+        quiet: print nothing.
+        settings: such as `classes`, `batch_size` and `device`.
+
+    Returns:
+        `accuracy`, `mean_class_accuracy` and `class_accuracy`, in percent, and `labelled_images`, a count.
+    """
     with _classifying(model, data, settings, quiet, "required") as (images, rows):
         position = {name: at for at, name in enumerate(images.classes)}
         predicted = torch.tensor([position.get(row.label, -1) for row in rows])
@@ -226,10 +273,19 @@ def predict(
     quiet: bool = False,
     **settings: Setting,
 ) -> list[Prediction]:
-    """A class and a confidence for every image of `data`, also written to the CSV file `out` if it is given.
+    """Give every image a class and a confidence.
 
-    A model that was adapted with `unknown` gives an image of no class an empty label, and every image an
-    `unknown_score`.
+    Args:
+        model: anything that `adapt` takes.
+        data: the images. Any labels are ignored.
+        out: a CSV file to write too. It may hold earlier predictions, and nothing else.
+        overwrite: replace earlier predictions in `out` even if they were edited since.
+        quiet: print nothing.
+        settings: such as `classes`, `batch_size` and `device`.
+
+    Returns:
+        A `(path, label, confidence)` for each image, in the listed order. A model that was adapted with
+        `unknown` gives an image of no class an empty label, and every image an `unknown_score`.
     """
     if out is not None:
         file = Path(out).expanduser()
@@ -248,9 +304,15 @@ def predict(
 
 
 def load(model: Model, **settings: Setting) -> AudoFormer:
-    """Anything that `adapt` takes as a model, as a torch module in eval mode on the CPU.
+    """Open a model as a torch module.
 
-    Called on a batch of `preprocess(image)`, it gives a logit for each of its `classes`.
+    Args:
+        model: anything that `adapt` takes.
+        settings: `image_size`, `mean`, `std`, `classes` and, for a state dict, `backbone`.
+
+    Returns:
+        The module, in eval mode on the CPU. Called on a batch of `preprocess(image)`, it gives a logit for
+        each of its `classes`.
     """
     network = open_model(model, choose(settings, None, "open"))[0]
     for warning in network.warnings:
@@ -265,15 +327,29 @@ def export(model: Model, out: Location, *, overwrite: bool = False, **settings: 
         model: usually a run folder.
         out: an `.onnx` file; a `.pth` or `.safetensors` file, for the original's state dict; or a folder, for
             the files of the library that it came from.
-        overwrite: replace a model that `out` holds.
+        overwrite: replace an earlier export in `out`. No other model is ever replaced.
+        settings: as for `load`.
     """
     path = Path(out).expanduser()
     require_apart(path, model)
-    export_model(lambda: load(model, **settings), path, overwrite, input_files(settings, model=model))
+    inputs = input_files(settings, model=model)
+    has_preprocessing = export_model(lambda: load(model, **settings), path, overwrite, inputs)
+    if not has_preprocessing and given(settings).keys() & {"mean", "std"}:
+        warnings.warn(
+            "--mean and --std have no effect on a state dict, which cannot record them.", stacklevel=2
+        )
 
 
 def report(run: Location, *, quiet: bool = False) -> Path:
-    """Write the run folder's report, one HTML page that needs no other file, and return its path."""
+    """Write a run's report, one HTML page that needs no other file.
+
+    Args:
+        run: the folder of a finished run. An earlier report in it is replaced, unless it was edited.
+        quiet: print nothing.
+
+    Returns:
+        The page's path, `run`/report.html.
+    """
     from audoformer.reports.page import write_report
 
     return write_report(Path(run).expanduser(), Reporter(quiet))
@@ -286,6 +362,11 @@ def check(run: Location, *, more: int = 0, quiet: bool = False) -> Check:
         run: the run folder.
         more: first add this many further images to `review.csv`, to be labelled.
         quiet: print no warnings.
+
+    Returns:
+        The `verdict` ("better", "worse", "same" or "undecided"); the `gain` in points, with its 95% interval
+        from `low` to `high`; how many images were `labelled` and how many `changed` class; and the
+        `labels_needed` to decide it. It prints as a sentence.
     """
     if more < 0:
         raise InputError(f"--more must be at least 0, not {more}.")

@@ -11,8 +11,10 @@ import typer
 
 import audoformer
 from audoformer.cli import tables
+from audoformer.cli.help_page import Command, Group
 from audoformer.cli.options import (
     FROM_THE_MODEL,
+    USUAL,
     Config,
     Images,
     Labelled,
@@ -29,6 +31,7 @@ from audoformer.cli.options import (
 from audoformer.settings import DEMO
 
 app = typer.Typer(
+    cls=Group,
     help="Adapt an image classifier to your own images, without their labels or its training data.",
     epilog="Start with `audoformer-train demo`. Exit status: 0 done, 2 wrong input, 1 anything else.",
     no_args_is_help=True,
@@ -51,7 +54,7 @@ def _options(
     pass
 
 
-@app.command()
+@app.command(cls=Command)
 @with_settings("source", "adapt", defaults=DEMO, without=("classes",))
 def demo(
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write.")] = Path("runs/demo"),
@@ -65,8 +68,8 @@ def demo(
     tables.say(f"Report: {out / 'report.html'}")
 
 
-@app.command()
-@with_settings("source", "adapt", without=("classes",))
+@app.command(cls=Command)
+@with_settings("source", "adapt", first=("backbone", "source_epochs", *USUAL), without=("classes",))
 def run(
     source: Labelled,
     target: Images,
@@ -83,8 +86,8 @@ def run(
     )
 
 
-@app.command()
-@with_settings("source")
+@app.command(cls=Command)
+@with_settings("source", first=("backbone", "source_epochs", "train_blocks", "device"))
 def source(
     data: SeveralLabelled,
     out: Out,
@@ -99,8 +102,8 @@ def source(
     )
 
 
-@app.command()
-@with_settings("adapt", defaults=FROM_THE_MODEL)
+@app.command(cls=Command)
+@with_settings("adapt", first=USUAL, defaults=FROM_THE_MODEL)
 def adapt(
     model: Model,
     data: SeveralImages,
@@ -116,7 +119,7 @@ def adapt(
     )
 
 
-@app.command()
+@app.command(cls=Command)
 @with_settings("predict", defaults=FROM_THE_MODEL)
 def evaluate(
     model: Model,
@@ -132,7 +135,7 @@ def evaluate(
         tables.print_scores(scores)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_settings("predict", defaults=FROM_THE_MODEL)
 def predict(
     model: Model,
@@ -146,7 +149,7 @@ def predict(
     tables.say(f"Wrote {len(rows):,} predictions to {out}")
 
 
-@app.command()
+@app.command(cls=Command)
 @with_settings("open", defaults=FROM_THE_MODEL)
 def export(
     model: Model,
@@ -164,7 +167,7 @@ def export(
     tables.say(f"Wrote {out}")
 
 
-@app.command()
+@app.command(cls=Command)
 def report(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of a finished run.")],
 ) -> None:
@@ -172,7 +175,7 @@ def report(
     tables.say(f"Report: {audoformer.report(run)}")
 
 
-@app.command()
+@app.command(cls=Command)
 def check(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of a finished adaptation.")],
     more: Annotated[int, typer.Option(metavar="N", help="First add this many images to review.csv.")] = 0,
@@ -185,7 +188,7 @@ def check(
         tables.say(f"If review.csv has no empty rows left, --more {result.labels_needed} adds them.")
 
 
-@app.command()
+@app.command(cls=Command)
 def doctor(
     device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = "auto",
 ) -> None:

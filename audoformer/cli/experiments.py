@@ -7,6 +7,7 @@ import typer
 import yaml
 
 from audoformer.cli import tables
+from audoformer.cli.help_page import Command
 from audoformer.cli.options import (
     FROM_THE_MODEL,
     Config,
@@ -32,10 +33,10 @@ def _split(values: str) -> list[Any]:
     return [value.strip() for value in values.split(",") if value.strip()]
 
 
-@app.command(rich_help_panel=PANEL)
+@app.command(cls=Command, rich_help_panel=PANEL)
 @with_settings("source", "adapt", without=("backbone", "method", "seed", "adm", "classes"))
 def reproduce(
-    dataset: Annotated[str, typer.Argument(help="office31, office-home or visda-c.")],
+    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="office31, office-home or visda-c.")],
     root: Annotated[Path, path_option("DIR", "The folder that holds the data set's domains.")],
     out: Folder,
     methods: Annotated[str, _commas("Any that --method takes on `adapt`.")] = "gsfda,shot++,audoformer",
@@ -56,7 +57,7 @@ def reproduce(
     )
 
 
-@app.command(rich_help_panel=PANEL)
+@app.command(cls=Command, rich_help_panel=PANEL)
 @with_settings("source", "adapt")
 def sweep(
     target: Labelled,
@@ -91,15 +92,18 @@ def sweep(
     tables.print_experiment([table], out)
 
 
-@app.command(rich_help_panel=PANEL)
+@app.command(cls=Command, rich_help_panel=PANEL)
 @with_settings("predict", defaults=FROM_THE_MODEL)
 def figure(
-    kind: Annotated[str, typer.Argument(help="grad-cam, tsne or attention.")],
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="grad-cam, tsne or attention.")],
     model: Annotated[list[Path], path_option("RUN", "A run; repeat it to compare runs side by side.")],
     data: Images,
     out: Annotated[Path, path_option("FILE", "The .png, .pdf or .svg file to write.")],
     source: Annotated[Path | None, path_option("DATA", "Source images, for tsne to show too.")] = None,
-    count: Annotated[int | None, typer.Option(metavar="N", help="How many of the images to show.")] = None,
+    count: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Images to show: 4 for grad-cam, 3 for attention, 3,000 for tsne."),
+    ] = None,
     overwrite: ReplaceEdited = False,
     **settings: Any,
 ) -> None:

@@ -1,13 +1,14 @@
 """The options that commands share, and settings as flags."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 
-from audoformer.settings import INHERITED, SETTINGS, Job, described, flag, names_for, value_type
+from audoformer.cli.help_page import FIRST
+from audoformer.settings import INHERITED, SETTINGS, Job, flag, names_for, value_type
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -46,22 +47,26 @@ ReplaceEdited = Annotated[
 Resume = Annotated[
     bool, typer.Option("--resume", help="Go on from the last checkpoint in --out, if there is one.")
 ]
-FROM_THE_MODEL = dict.fromkeys(INHERITED, "the model's")
+FROM_THE_MODEL = dict.fromkeys(INHERITED, "the model's") | {"attention_decay": "the model's, or else 0.99"}
+USUAL = ("epochs", "guide", "labels", "classes", "unknown", "train_blocks", "device")
+"""The settings of an adaptation that most people need."""
 
 
 def with_settings(
-    *jobs: Job, defaults: Mapping[str, Any] | None = None, without: Collection[str] = ()
+    *jobs: Job,
+    first: Sequence[str] = (),
+    defaults: Mapping[str, Any] | None = None,
+    without: Collection[str] = (),
 ) -> Callable[[Command], Command]:
     """Give a command's `**settings` a flag for each setting of these jobs. One left out arrives as None.
 
-    `defaults` replaces the default that the help shows.
+    The help lists those that come `first` with the command's own options, and shows these `defaults`.
     """
 
     def decorate(command: Command) -> Command:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
-        parameters = own + [
-            _parameter(name, jobs, defaults or {}) for name in names_for(*jobs) if name not in without
-        ]
+        names = [name for name in dict.fromkeys([*first, *names_for(*jobs)]) if name not in without]
+        parameters = own + [_parameter(name, jobs, defaults or {}, name in first) for name in names]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -69,7 +74,15 @@ def with_settings(
     return decorate
 
 
-def _parameter(name: str, jobs: tuple[Job, ...], defaults: Mapping[str, Any]) -> inspect.Parameter:
+def with_default(text: str, default: object) -> str:
+    """Typer would put a default that is not the option's own in brackets."""
+    shown = ("on" if default else "off") if isinstance(default, bool) else default
+    return f"{text}  [default: {shown}]".lstrip()
+
+
+def _parameter(
+    name: str, jobs: tuple[Job, ...], defaults: Mapping[str, Any], first: bool
+) -> inspect.Parameter:
     setting, kind = SETTINGS[name], value_type(name)
     rules = setting.metadata
     flags = [f"{flag(name)}/{flag('no_' + name)}" if kind is bool else flag(name)]
@@ -78,10 +91,11 @@ def _parameter(name: str, jobs: tuple[Job, ...], defaults: Mapping[str, Any]) ->
     default = defaults.get(name, rules.get("unset", setting.default))
     option = typer.Option(
         *flags,
-        help=described(name),
-        show_default=("on" if default else "off") if isinstance(default, bool) else str(default),
-        metavar=rules.get("metavar", {int: "N", float: "X", str: "NAME"}.get(kind)),
-        rich_help_panel=rules["group"],
+        help=with_default(rules["help"], default),
+        show_default=False,
+        metavar="|".join(rules.get("choices", ()))
+        or rules.get("metavar", {int: "N", float: "X"}.get(kind, "NAME")),
+        rich_help_panel=FIRST if first else rules["group"],
     )
     # A setting with its own metavar takes words too, and is converted with the config file's values.
     parsed: Any = str if "metavar" in rules else kind

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from audoformer.cli.options import with_default
 from audoformer.settings import flag
 
 _ADAPTING = ("demo", "run", "adapt", "sweep", "reproduce")
@@ -57,7 +58,8 @@ def _parameter(name: str, default: Any) -> inspect.Parameter:
     kind = type(default)
     option = typer.Option(
         f"{flag(name)}/{flag('no_' + name)}" if kind is bool else flag(name),
-        show_default=("on" if default else "off") if kind is bool else str(default),
+        help=with_default("", default),
+        show_default=False,
         metavar={int: "N", float: "X", str: "TEXT"}.get(kind),
         rich_help_panel="Methods' own settings",
     )

@@ -42,7 +42,11 @@ def description(backbone: Backbone) -> dict[str, Any]:
     record(backbone)
     described = asdict(backbone.architecture)
     if isinstance(backbone, ViTBackbone):
-        return described | {"pooling": backbone.pooling, "attention_decay": backbone.decay}
+        return described | {
+            "pooling": backbone.pooling,
+            "attention_decay": backbone.decay,
+            "antialias": backbone.antialias,
+        }
     assert isinstance(backbone, ModuleBackbone)
     shape = {"heads": backbone.heads, "input_shape": backbone.input_shape, "width": backbone.embedding_width}
     return described | shape
@@ -63,7 +67,9 @@ def rebuilt(described: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Back
     inner = {key.partition(".")[2]: value for key, value in weights.items()}
     if "pooling" in described:
         vit = fill(timm_models.build(architecture, 0), inner)
-        return ViTBackbone(vit, architecture, described["attention_decay"], described["pooling"])
+        backbone = ViTBackbone(vit, architecture, described["attention_decay"], described["pooling"])
+        backbone.antialias = described["antialias"]
+        return backbone
     heads = described["heads"]
     if architecture.library == "traced":
         module = tracing.rebuild(architecture.arguments, {key: value.clone() for key, value in inner.items()})

@@ -81,7 +81,8 @@ class _ViTParts(NamedTuple):
     def backbone(self, attention_decay: float, pooling: str, image_size: int) -> ViTBackbone:
         vit = fill(timm_models.build(self.architecture, 0), self.weights)
         backbone = ViTBackbone(vit, self.architecture, attention_decay, pooling)
-        backbone.resize(image_size, self.antialias)
+        backbone.antialias = self.antialias
+        backbone.resize(image_size)
         return backbone.eval()
 
 

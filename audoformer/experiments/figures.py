@@ -21,6 +21,7 @@ from audoformer.runs.inputs import input_files
 from audoformer.runs.opening import open_model
 from audoformer.runtime.checks import check_machine, explaining_failures
 from audoformer.settings import choose, resolve
+from audoformer.stages.idle import warn_of_idle
 from audoformer.training.inference import classify_images
 
 # For each kind, the usual number of images and the most.
@@ -51,6 +52,9 @@ def figure(
     inputs = input_files(chosen, data, source)
     destination = Destination(file.parent, plots.FIGURE, inputs, reporter, overwrite)
     destination.require([file.name])
+    if kind != "tsne":
+        why = f"on `figure {kind}`, which runs its few images as one batch in fp32"
+        warn_of_idle(dict.fromkeys(("batch_size", "precision", "loader"), why), chosen, reporter)
     resolved = resolve(chosen)
     device = check_machine(resolved)
     networks = {str(model): open_model(model, chosen)[0] for model in models}

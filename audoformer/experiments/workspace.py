@@ -79,6 +79,7 @@ class Workspace:
             name: True if (name, value) == ("adm", None) else value
             for name, value in deciding(resolved, job).items()
             if value or name not in ADDED_SETTINGS
+            if (job, name) != ("adapt", "attention_decay") or name in settings
         }
         digest = hashlib.sha256(repr((inputs, str(data.resolve()), weights)).encode())
         # Runs of a method whose code has since been edited are another method's.

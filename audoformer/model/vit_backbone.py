@@ -41,6 +41,8 @@ class ViTBackbone(Backbone):
         self.embedding_width = POOLINGS[pooling] * self.width
         self.depth = len(vit.blocks)
         self.first_captured = self.depth // 3
+        self.antialias = True
+        """Whether its library smooths the position embeddings when it resizes them."""
         self.keeps_attention = True
         """Whether the frozen state must serve `forward` too, and not `embed` alone."""
 
@@ -57,7 +59,7 @@ class ViTBackbone(Backbone):
         parts = 1 + (self.keeps_attention and self.frozen_blocks > self.first_captured)
         return (parts, self.positions, self.width) if self.frozen_blocks else None
 
-    def resize(self, image_size: int, antialias: bool = True) -> None:
+    def resize(self, image_size: int) -> None:
         vit = self.vit
         patch = vit.patch_embed.patch_size[0]
         if image_size % patch:
@@ -77,7 +79,7 @@ class ViTBackbone(Backbone):
                 new_size=list(vit.patch_embed.grid_size),
                 old_size=old_grid,
                 num_prefix_tokens=0 if vit.no_embed_class else vit.num_prefix_tokens,
-                antialias=antialias,
+                antialias=self.antialias,
             )
             vit.pos_embed = nn.Parameter(positions.contiguous())
 

@@ -32,8 +32,8 @@ _PROCESSOR_KEYS = [
 ]
 
 
-def export_model(load: Callable[[], AudoFormer], out: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
-    """`load` is called once `out` is known to be usable."""
+def export_model(load: Callable[[], AudoFormer], out: Path, overwrite: bool, inputs: Iterable[Path]) -> bool:
+    """`load` is called once `out` is known to be usable. Returns whether its form has preprocessing."""
     suffix = out.suffix.lower()
     as_file = suffix in (".onnx", *_STATE_DICTS)
     if out.is_dir() if as_file else out.is_file():
@@ -58,6 +58,7 @@ def export_model(load: Callable[[], AudoFormer], out: Path, overwrite: bool, inp
     destination.write(files)
     # What is left of an export in another form would be read with this one.
     destination.remove(() if as_file else {CONFIG, PROCESSOR, CLASS_LIST} - files.keys())
+    return suffix == ".onnx" or CONFIG in files
 
 
 def _require_empty(destination: Destination, names: list[str], out: Path) -> None:

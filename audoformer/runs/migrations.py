@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from audoformer.encoders.vit_conversion import antialiases_positions
 from audoformer.errors import InputError
 from audoformer.settings import SETTINGS
 
@@ -30,6 +31,11 @@ def upgraded_config(config: dict[str, Any]) -> dict[str, Any]:
         vit = {key: stored[key] for key in ("arguments", "pooling", "attention_decay")}
         stored["backbone"] = {"library": "timm", "name": stored["timm_name"], **vit}
         stored["neck"] = config["origin"] is None
+    # Not stored at first. A run that `source` trained does not say which library its backbone came from.
+    original = (config["origin"] or {}).get("config")
+    config["architecture"]["backbone"].setdefault(
+        "antialias", not original or antialiases_positions(original)
+    )
     return config
 
 

@@ -64,7 +64,10 @@ def _open_run(
 ) -> tuple[AudoFormer, Settings]:
     network, trained_with = load_model(folder, replaced)
     as_stored = network.preprocessing, network.rows
-    settings = resolve(chosen, {name: trained_with[name] for name in INHERITED if name in trained_with})
+    inherited = {name: trained_with[name] for name in INHERITED if name in trained_with}
+    if isinstance(vit := network.backbone, ViTBackbone):
+        vit.decay = inherited["attention_decay"] = chosen.get("attention_decay", vit.decay)
+    settings = resolve(chosen, inherited)
     if settings.backbone != trained_with.get("backbone", settings.backbone):
         raise InputError(
             f"The model's backbone is {trained_with['backbone']}, and --backbone cannot change it."

@@ -47,7 +47,7 @@ class Settings:
         None,
         "Model",
         (*_ALL, "open"),
-        "The mean that pixels from 0 to 1 are normalised by, if the model's files do not state it.",
+        "The mean that pixels from 0 to 1 are normalised by, if the model's files lack it or are wrong.",
         unset="the model's",
         metavar="R,G,B",
     )
@@ -77,7 +77,12 @@ class Settings:
         metavar="FILE",
     )
     attention_decay: float = _setting(
-        0.99, "Model", _SOURCE, "Decay of the moving average over the blocks' attention.", at_least=0, below=1
+        0.99,
+        "Model",
+        _TRAINING,
+        "Decay of the moving average over the blocks' attention, which the ADM reads.",
+        at_least=0,
+        below=1,
     )
 
     guide: str | None = _setting(
@@ -110,7 +115,11 @@ class Settings:
     )
 
     preset: str = _setting(
-        "default", "Training", _TRAINING, "The set of defaults.", choices=("default", "paper")
+        "default",
+        "Training",
+        _TRAINING,
+        "Our defaults, or the recipe of the paper.",
+        choices=("default", "paper"),
     )
     epochs: int = _setting(
         2,

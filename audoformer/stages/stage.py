@@ -23,6 +23,7 @@ from audoformer.runs.storage import model_digest
 from audoformer.runtime.checks import check_machine, explaining_failures
 from audoformer.runtime.distributed import World
 from audoformer.settings import Job, Settings, deciding, names_for
+from audoformer.stages.idle import idle_settings, warn_of_idle
 from audoformer.training.loop import Assess
 from audoformer.training.phases import Phases
 from audoformer.training.placing import open_feed
@@ -71,6 +72,11 @@ class Stage(ABC):
             self.reporter.warn(warning)
         with self.reporter.relaying_warnings():
             self._methods = self.methods()
+        self.idle = idle_settings(self._methods)
+
+    def warn_of_idle(self, chosen: Mapping[str, Any]) -> None:
+        """Of those that the user chose. It is no error, since scripts give one set of flags to many runs."""
+        warn_of_idle(self.idle, chosen, self.reporter)
 
     @abstractmethod
     def methods(self) -> list[Method]:

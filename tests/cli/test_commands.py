@@ -1,11 +1,14 @@
 import json
+import re
 import subprocess
 import sys
 from importlib.metadata import version
 
 import pytest
+import typer
 from PIL import Image
 
+from audoformer.cli.commands import app
 from audoformer.data.digits import write_digits
 from tests.support import predictions
 
@@ -110,6 +113,23 @@ def test_help_needs_no_torch():
     result = subprocess.run([sys.executable, "-c", script, "adapt", "--help"], capture_output=True, text=True)
     assert result.returncode == 0
     assert "train-blocks" in result.stdout and "holdout" not in result.stdout
+
+
+@pytest.mark.parametrize("name", ["", *typer.main.get_command(app).commands])
+def test_help_shows_real_values(command, name):
+    status, out, _ = command(f"{name} --help")
+    assert status == 0 and "Options:" in out and max(map(len, out.splitlines())) <= 80
+    assert not re.search(r"<\w+>|default: \(|None|\.\.\.\n", out.partition("\n")[2])
+
+
+def test_help_starts_with_what_most_people_need(command):
+    first, *later = re.split(r"(?m)^\w+:\n", command("adapt --help")[1])[1:]
+    flags = re.findall(r"(?m)^  (--[\w-]+)", first)
+    assert flags[:3] == ["--model", "--data", "--out"] and {"--guide", "--epochs"} < set(flags)
+    assert len(flags) < 15 and len(later) > 3
+    assert "--preset default|paper" in "".join(later) and "[default: 0.01]" in " ".join(
+        "".join(later).split()
+    )
 
 
 def test_doctor_says_what_runs_and_why_the_rest_does_not(command, monkeypatch):
