@@ -18,6 +18,8 @@ def check_machine(settings: Settings) -> torch.device:
     """The device, once everything that was asked for by name is known to run on it."""
     device = hardware.choose_device(settings.device)
     hardware.choose_precision(settings.precision, device)
+    if settings.precision == "int8" and settings.compile:
+        raise InputError("--precision int8 cannot go with --compile.")
     require_loader(settings.loader)
     if settings.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise InputError("--tensorboard needs TensorBoard: pip install tensorboard")

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from audoformer.errors import InputError
+from audoformer.model.int8 import has_int8_kernels
 from audoformer.processes import processes_here
 from audoformer.settings import Settings
 from audoformer_kernels import ema_norm
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
+"""Of the activations."""
 
 # Compiling ViT-B takes a minute or two and can save only a part of each step. This much work is about five
 # minutes at an RTX 3090's published training rate.
@@ -38,6 +40,8 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_precision(name: str, device: torch.device) -> str:
+    if name == "int8" and not (device.type == "cpu" and has_int8_kernels()):
+        raise InputError("--precision int8 runs only with --device cpu, on an x86 processor with AVX2.")
     if device.type == "cpu":
         if name == "fp16":
             raise InputError("--precision fp16 needs a GPU. On a CPU, use bf16 or fp32.")
@@ -50,7 +54,8 @@ def choose_precision(name: str, device: torch.device) -> str:
 
 
 def autocast(device: torch.device, precision: str) -> Any:
-    return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32")
+    dtype = DTYPES[precision]
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
 def cache_budget(settings: Settings, device: torch.device) -> int:

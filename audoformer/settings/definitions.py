@@ -220,8 +220,8 @@ class Settings:
         "auto",
         "Speed",
         _ALL,
-        "Precision of the backbone; auto goes by the hardware.",
-        choices=("auto", "fp32", "bf16", "fp16"),
+        "Precision of the backbone; auto goes by the hardware. int8 is for what is frozen, on a CPU.",
+        choices=("auto", "fp32", "bf16", "fp16", "int8"),
     )
     compile: bool | None = _setting(None, "Speed", _TRAINING, "Use torch.compile.", unset="on long GPU runs")
     loader: str = _setting(

@@ -10,6 +10,8 @@ from audoformer.data.loaders import Loader
 from audoformer.data.sampling import Crops, centre_crops, even_batches, random_crops
 from audoformer.data.transfer import to_device
 from audoformer.model.backbone import Backbone, joined
+from audoformer.model.heap import keeping_freed_memory
+from audoformer.model.int8 import frozen_layers_in
 from audoformer.model.vit_backbone import ViTBackbone
 from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
@@ -54,6 +56,7 @@ class StateFeed(PixelFeed):
         self.backbone = backbone
         self.world = world
         self.precision = precision
+        self._frozen_layers = frozen_layers_in(precision, backbone)
         self.views = [self.view(number) for number in range(views)]
         self.cache = torch.empty((views, 0, *(backbone.state_shape or ())), device=world.device)
 
@@ -73,7 +76,8 @@ class StateFeed(PixelFeed):
             # The processes compute a view together, so either all read it or none does.
             if disk and world.least(int(disk.read(name, cache))):
                 continue
-            self._compute(cache, crops, reporter, f"Caching view {number} of {len(self.views)}")
+            with keeping_freed_memory(world.device):
+                self._compute(cache, crops, reporter, f"Caching view {number} of {len(self.views)}")
             if disk and is_writer():
                 disk.write(name, cache, reporter)
 
@@ -114,5 +118,5 @@ class StateFeed(PixelFeed):
             yield state
 
     def _state(self, images: Tensor) -> Tensor:
-        with torch.no_grad(), autocast(self.world.device, self.precision):
+        with torch.no_grad(), autocast(self.world.device, self.precision), self._frozen_layers:
             return joined([self.backbone.frozen_state(part) for part in self.backbone.chunks(images)]).float()

@@ -4,6 +4,7 @@ from typing import Any
 
 from audoformer.errors import first_line
 from audoformer.methods.shared.base import Method
+from audoformer.model.backbone import Backbone
 from audoformer.reporting import Reporter
 from audoformer.runtime import hardware
 from audoformer.runtime.compiling import compile_encoder
@@ -21,6 +22,12 @@ def prepare_training(
     precision = hardware.choose_precision(settings.precision, device)
     model.train().requires_grad_(True)
     model.backbone.train_last(settings.train_blocks)
+    if not method.epochs:
+        model.backbone.requires_grad_(False)
+    if precision == "int8" and settings.guide is None and not _has_frozen_linears(model.backbone):
+        reporter.warn(
+            "--precision int8 has no effect: it is for a transformer's frozen blocks, and for guides."
+        )
     model.adm_use = method.adm_use
     for module in method.frozen():
         if module is not None:
@@ -40,6 +47,10 @@ def prepare_training(
 
     encoder = compile_encoder(model, device, compiling_failed) if compiled else None
     return Loop(method, Runner(model, feed, world, precision, encoder), reporter, log), backends
+
+
+def _has_frozen_linears(backbone: Backbone) -> bool:
+    return any(weight.ndim == 2 and not weight.requires_grad for weight in backbone.parameters())
 
 
 def _training_flops(method: Method) -> float:

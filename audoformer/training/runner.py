@@ -17,6 +17,7 @@ from audoformer.data.transfer import to_device
 from audoformer.methods.shared.base import Step
 from audoformer.model.adm import Shard
 from audoformer.model.heap import keeping_freed_memory
+from audoformer.model.int8 import frozen_layers_in
 from audoformer.model.network import AudoFormer
 from audoformer.model.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
@@ -46,10 +47,11 @@ class _Forward(nn.Module):
         self.precision = precision
         self.from_state = from_state
         self.encode: Encode = model.encode
+        self.frozen_layers = frozen_layers_in(precision, model.backbone, model.training)
 
     def forward(self, inputs: Tensor, real: Tensor | None, count: int) -> Outputs:
         shard = None if real is None else Shard(real, self.world.total)
-        with autocast(self.world.device, self.precision):
+        with autocast(self.world.device, self.precision), self.frozen_layers:
             encoded = self.encode(inputs, self.from_state, shard)
         return self.model.head(self.world.gather(encoded)[:count])
 
