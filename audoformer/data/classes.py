@@ -127,7 +127,8 @@ def _imagenet_names() -> dict[str, str]:
     """By the WordNet ids that name the folders of ImageNet and of the sets made from it."""
     from timm.data import ImageNetInfo
 
-    return dict(ImageNetInfo().label_descriptions(as_dict=True))
+    imagenet = ImageNetInfo()
+    return {name: imagenet.label_name_to_description(name) for name in imagenet.label_names()}
 
 
 def label_indices(entries: Sequence[Entry], classes: Sequence[str], reporter: Reporter) -> list[int]:

@@ -92,7 +92,7 @@ class Preprocessing:
         else:
             image = as_shown(image)
         if any(ends):
-            image = image.crop((*ends, width - ends[0], height - ends[1]))
+            image = image.crop((ends[0], ends[1], width - ends[0], height - ends[1]))
         if len(self.mean) == 1:
             image = image.convert("L")
         left, top = (self.crop_start(length) - self.margin // 2 for length in lengths)

@@ -151,6 +151,8 @@ def _stated(outer: Mapping[str, Any]) -> dict[str, Any]:
     stated["unread"] = sorted((flags.keys() & {"mean", "std"}) - stated.keys())
     if stated["unread"]:  # a std for pixels to 255 passes alone, and would flatten every picture
         stated = {key: value for key, value in stated.items() if key not in ("mean", "std")}
+    tasks = (str(flags.get(key)) for key in ("task", "problem_type"))
+    stated["multi_label"] = any(re.match(r"multi[-_]?label", task) for task in tasks)
     return stated | {"names": stated_names(outer)}
 
 

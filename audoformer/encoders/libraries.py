@@ -63,6 +63,7 @@ def _from_checkpoint(checkpoint: Checkpoint, backbone: str | None, image_size: i
     renamed = classifier.origin.get("renamed", {}).values()
     rescaling = [key for key in checkpoint.weights if _RESCALES_LOGITS.fullmatch(key)]
     doubts = {
+        "The model was trained as multi-label, and is read as giving one class.": stated["multi_label"],
         "The checkpoint has averaged (EMA) weights too, which are not used.": (
             classifier.architecture.library != "timm" if checkpoint.averaged else stated["other_average"]
         ),

@@ -85,5 +85,5 @@ def _weights(model: AudoFormer) -> dict[str, Tensor]:
             part[..., None, None] if head["convolution"] else part
         ).contiguous()
         if head["bias"]:
-            state[f"{head['name']}.bias"] = bias / head.get("scale", 1)
+            state[f"{head['name']}.bias"] = bias / float(head.get("scale", 1))
     return dict(state)

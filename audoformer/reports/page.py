@@ -214,9 +214,12 @@ class _Sections:
     def _picture(self, row: int) -> Image.Image | None:
         """None for an image that has moved since, or came from a `Dataset` and was not drawn for review."""
         try:
-            with opened(self.run.folder / self.run.listed_path(row)) as image:
+            with (
+                warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+                opened(self.run.folder / self.run.listed_path(row)) as image,
+            ):
                 return as_shown(image)
-        except OSError:
+        except (OSError, ValueError):
             return None
 
 

@@ -255,6 +255,12 @@ def test_the_names_that_a_trainer_kept_are_the_classes(tmp_path, stated):
     assert audoformer.load(module, image_size=32).classes == NAMES
 
 
+def test_a_checkpoint_that_was_trained_as_multi_label_is_a_warning(tmp_path):
+    file = saved(tmp_path, {"model": resnet().state_dict(), "args": argparse.Namespace(task="multilabel")})
+    with pytest.warns(UserWarning, match="multi-label"):
+        audoformer.load(file, **NAMED)
+
+
 def test_one_logit_takes_two_names(tmp_path):
     file = saved(tmp_path, {"model": resnet(num_classes=1).state_dict(), "classes": ["well", "ill"]})
     assert audoformer.load(file, **NAMED).classes == ["well", "ill"]

@@ -1,6 +1,7 @@
 """`--epochs 0`, and what is done only once."""
 
 from collections import Counter
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -64,17 +65,22 @@ def test_a_dataset_is_read_once_and_never_written_out(tmp_path, source_model, ta
 
 
 @pytest.mark.parametrize(
-    "kind", ["subset", "concatenated", "dicts", "to_tensor", "timm", "renumbered", "arrays"]
+    "kind", ["subset", "concatenated", "dicts", "to_tensor", "timm", "renumbered", "arrays", "features"]
 )
 def test_datasets_as_people_have_them(tmp_path, source_model, target_images, kind):
     for name in CLASSES[1:]:
         (tmp_path / name).symlink_to(target_images / name)
     two = ImageFolder(tmp_path)
+
+    class HuggingFace(list):
+        features = MappingProxyType({"image": None, "label": SimpleNamespace(names=two.classes)})
+
     dataset = {
         "subset": Subset(two, range(24)),
         "concatenated": ConcatDataset([Subset(two, range(12, 24)), Subset(two, range(12))]),
         "dicts": [{"image": image, "label": two.classes[label]} for image, label in two],
         "to_tensor": ImageFolder(tmp_path, ToTensor()),
+        "features": HuggingFace({"image": image, "label": label} for image, label in two),
         "timm": ImageDataset(str(tmp_path)),
         "renumbered": ImageFolder(tmp_path, target_transform=lambda label: label + 1),
         "arrays": [(np.asarray(image) / 255, two.classes[label]) for image, label in two],
