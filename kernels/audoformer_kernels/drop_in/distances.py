@@ -1,0 +1,23 @@
+"""Squared distances between rows, with no N x N x D tensor."""
+
+import torch
+from torch import Tensor
+
+
+def at_least_fp32(rows: Tensor) -> Tensor:
+    return rows.to(torch.promote_types(rows.dtype, torch.float32))
+
+
+def mean_squared_distance(*sides: Tensor, with_diagonal: bool) -> Tensor:
+    """Between the pooled rows. It carries no gradient."""
+    rows = at_least_fp32(torch.cat(sides).detach())
+    return 2 * (rows - rows.mean(0)).square().sum() / (rows.shape[0] - (not with_diagonal))
+
+
+def squared_distances(rows: Tensor) -> Tensor:
+    with torch.autocast(rows.device.type, enabled=False):
+        centred = at_least_fp32(rows)
+        centred = centred - centred.detach().mean(0)
+        products = centred @ centred.T
+        norms = products.diagonal()  # so that a row's distance from itself is exactly 0
+        return (norms[:, None] + norms - 2 * products).clamp_min(0)
