@@ -21,7 +21,8 @@ class AttractAndDisperse(Adaptation):
         outputs = step.forward()
         write_rows(self.banks, step.indices, outputs)
         probs = outputs.logits.softmax(dim=1)
-        near = neighbours_probs(self.banks, step.indices, self.settings.neighbours or _NEIGHBOURS)
+        k = self.settings.neighbours or _NEIGHBOURS
+        near = neighbours_probs(self.banks, step.indices, k, self.settings.reference)
         attraction = (probs * near.sum(dim=1)).sum(dim=1).mean()
         overlap = (probs * (probs.sum(dim=0) - probs)).sum(dim=1).mean()
         loss = overlap / (1 + 10 * step.progress) - attraction

@@ -62,7 +62,8 @@ class Gsfda(Adaptation):
     def losses(self, step: Step) -> dict[str, Tensor]:
         outputs = step.forward()
         write_rows(self.banks, step.indices, outputs)
-        near = neighbours_probs(self.banks, step.indices, self.settings.neighbours or _NEIGHBOURS)
+        k = self.settings.neighbours or _NEIGHBOURS
+        near = neighbours_probs(self.banks, step.indices, k, self.settings.reference)
         agreement = (near * outputs.logits.softmax(dim=1)[:, None]).sum(dim=2)
         clustering = -agreement.clamp(min=_FLOOR).log().sum(dim=1).mean()
         diversity = entropy_of_mean(outputs.logits)

@@ -28,9 +28,8 @@ class ReciprocalNeighbours(Adaptation):
     def losses(self, step: Step) -> dict[str, Tensor]:
         logits, bank, settings = step.forward().logits, step.bank, self.settings
         probs = logits.softmax(dim=1)
-        backend = "reference" if settings.reference else "auto"
-        near = nearest_rows(bank, step.indices, settings.neighbours, backend)
-        expanded = nearest_rows(bank, near.flatten(), settings.expanded_neighbours, backend)
+        near = nearest_rows(bank, step.indices, settings.neighbours, settings.reference)
+        expanded = nearest_rows(bank, near.flatten(), settings.expanded_neighbours, settings.reference)
         is_self = expanded.view(*near.shape, -1) == step.indices[:, None, None]
 
         def agreement(rows: Tensor, affinity: Tensor | float) -> Tensor:

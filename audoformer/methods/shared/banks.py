@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from audoformer.core.outputs import Outputs
+from audoformer_kernels import knn_search
 
 
 def as_bank_rows(outputs: Outputs) -> Outputs:
@@ -19,12 +20,12 @@ def write_rows(banks: Outputs, indices: Tensor, outputs: Outputs) -> None:
         getattr(banks, name).index_copy_(0, indices, rows)
 
 
-def nearest_rows(banks: Outputs, indices: Tensor, k: int, backend: str = "auto") -> Tensor:
+def nearest_rows(banks: Outputs, indices: Tensor, k: int, reference: bool) -> Tensor:
     """[B, k]: each of these rows' nearest other rows, or all the others if there are fewer."""
-    similarity = (banks.features[indices] @ banks.features.T).scatter_(1, indices[:, None], -2.0)
-    return similarity.topk(min(k, len(banks.logits) - 1)).indices
+    rows, backend = banks.features, "reference" if reference else "auto"
+    return knn_search(rows[indices], rows, min(k, len(rows) - 1), exclude=indices, backend=backend)[1]
 
 
-def neighbours_probs(banks: Outputs, indices: Tensor, k: int) -> Tensor:
+def neighbours_probs(banks: Outputs, indices: Tensor, k: int, reference: bool) -> Tensor:
     """[B, k, classes]: the stored softmax of each of these rows' nearest other rows."""
-    return banks.logits[nearest_rows(banks, indices, k)].softmax(dim=2)
+    return banks.logits[nearest_rows(banks, indices, k, reference)].softmax(dim=2)
