@@ -1,6 +1,8 @@
 """The MMD, forward plus backward, on fp32 rows of width 256."""
 
+import statistics
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,10 +13,11 @@ from audoformer_kernels import cmk_mmd, mk_mmd
 from audoformer_kernels.mmd import resolve_backend
 from benchmarks import mmd_baselines as baselines
 from benchmarks.harness.memory import can_measure_memory, peak_mib
-from benchmarks.harness.timing import finished, median_seconds
+from benchmarks.harness.timing import finished, median_seconds, warm_up
 
 WIDTH = 256
 CLASSES = 65
+TURNS = 7
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +40,7 @@ def with_random_labels(function, x, y):
 def step(function, x, y):
     def loss_and_gradients():
         loss = function(x, y)
-        return loss.detach(), *torch.autograd.grad(loss, (x, y))
+        return loss.detach(), *torch.autograd.grad(loss, (x, y) if y.requires_grad else x)
 
     return loss_and_gradients
 
@@ -47,51 +50,90 @@ def assert_same(ours, theirs):
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3 * expected.abs().max().item())
 
 
-@pytest.mark.parametrize(
-    ("rows", "baseline", "function", "goals"),
-    [
-        (64, "the broadcast form", baselines.broadcast_form, {"cpu": 30, "cuda": 5}),
-        (64, "eager matmul form", baselines.matmul_form, {}),
-        (640, "eager matmul form", baselines.matmul_form, {}),
-        (4096, "eager matmul form", baselines.matmul_form, {"cpu": 12, "cuda": 10}),
-        (4096, "`torch.compile` of the matmul form", None, {"cpu": 3, "cuda": 3}),
-    ],
-    ids=["64-broadcast", "64-matmul", "640-matmul", "4096-matmul", "4096-compiled"],
-)
-def test_mk_mmd(compare, device, rows, baseline, function, goals):
+def compiled(form):
+    torch.compiler.reset()
+    return torch.compile(form, fullgraph=True, dynamic=False)
+
+
+@pytest.fixture
+def against_the_fastest(record, benchmark, device):
+    """All take turns, a stretch of calls each, so that a change in the machine's speed meets every one."""
+
+    def compare(case, ours, peers, goal):
+        for theirs in peers.values():
+            assert_same(ours(), theirs())
+        if benchmark.disabled:
+            pytest.skip("the values agree, and timing is disabled")
+        calls = {name: finished(call, device) for name, call in {"ours": ours, **peers}.items()}
+        rounds = {name: max(warm_up(call) // (2 * TURNS), 1) for name, call in calls.items()}
+        turns = [{name: median_seconds(calls[name], rounds[name]) for name in calls} for _ in range(TURNS)]
+        seconds = {name: statistics.median(turn[name] for turn in turns) for name in calls}
+        fastest, *others = sorted(peers, key=seconds.get)
+        record(
+            device=device,
+            table="mmd",
+            case=case,
+            ours=seconds["ours"],
+            baseline="the fastest PyTorch form",
+            theirs=seconds[fastest],
+            goal=goal,
+            note="; ".join([fastest, *(f"{name} {seconds[name] * 1000:,.3g} ms" for name in others)]),
+        )
+
+    return compare
+
+
+@pytest.mark.parametrize(("rows", "goal"), [(64, 3), (640, None), (4096, 3)])
+def test_mk_mmd(against_the_fastest, device, rows, goal):
     x, y = random_rows(rows, rows, device)
-    ours = step(mk_mmd, x, y)
-    theirs = step(function or torch.compile(baselines.matmul_form, fullgraph=True, dynamic=False), x, y)
-    assert_same(ours(), theirs())
-    case = f"`mk_mmd`, {rows:,} + {rows:,} rows"
-    compare(
-        ours, theirs, device=device, table="mmd", case=case, baseline=baseline, goal=goals.get(device.type)
-    )
+    forms = {"compiled matmul": compiled(baselines.matmul_form)}
+    if rows <= 640 or device.type == "cuda":  # beyond that, eager takes a CPU five times as long as compiled
+        forms["eager matmul"] = baselines.matmul_form
+    if rows <= 64:
+        forms["broadcast"] = baselines.broadcast_form
+    peers = {name: step(form, x, y) for name, form in forms.items()}
+    against_the_fastest(f"`mk_mmd`, {rows:,} + {rows:,} rows", step(mk_mmd, x, y), peers, goal)
+
+
+def test_a_training_step(against_the_fastest, device):
+    """As `adapt` calls it: a batch whose easy rows are ignored, against bank rows that need no gradient."""
+    x, y = random_rows(64, 512, device)
+    generator = torch.Generator().manual_seed(1)
+    x_labels, y_labels = (torch.randint(31, (len(z),), generator=generator).to(device) for z in (x, y))
+    x_labels[::2] = -1
+    forms = {
+        "compiled masks": compiled(baselines.masked_form),
+        "compiled padding": partial(baselines.padded_form, pairs=compiled(baselines.padded_pairs)),
+        "eager masks": baselines.masked_form,
+        "eager padding": baselines.padded_form,
+    }
+
+    def with_labels(form):
+        return step(lambda x, y: form(x, x_labels, y, y_labels), x, y.detach())
+
+    peers = {name: with_labels(form) for name, form in forms.items()}
+    against_the_fastest("`cmk_mmd` as in training, 64 + 512 rows, 31 classes", with_labels(cmk_mmd), peers, 3)
 
 
 @pytest.mark.parametrize(
-    ("n", "m", "goals"), [(2048, 512, {"cpu": 15, "cuda": 30}), (20480, 5120, {})], ids=["usual", "ten-times"]
+    ("n", "m", "goal"), [(2048, 512, 3), (20480, 5120, None)], ids=["usual", "ten-times"]
 )
-def test_cmk_mmd(compare, device, n, m, goals):
+def test_cmk_mmd(against_the_fastest, device, n, m, goal):
     x, y = random_rows(n, m, device)
-    ours, theirs = (step(with_random_labels(form, x, y), x, y) for form in (cmk_mmd, baselines.class_loop))
-    assert_same(ours(), theirs())
-    compare(
-        ours,
-        theirs,
-        device=device,
-        table="mmd",
-        case=f"`cmk_mmd`, {n:,} + {m:,} rows, {CLASSES} classes",
-        baseline="a loop over classes",
-        goal=goals.get(device.type),
-    )
+    forms = {
+        "compiled padding": partial(baselines.padded_form, pairs=compiled(baselines.padded_pairs)),
+        "a loop over classes": baselines.class_loop,
+    }
+    peers = {name: step(with_random_labels(form, x, y), x, y) for name, form in forms.items()}
+    ours = step(with_random_labels(cmk_mmd, x, y), x, y)
+    against_the_fastest(f"`cmk_mmd`, {n:,} + {m:,} rows, {CLASSES} classes", ours, peers, goal)
 
 
 def test_against_keops(compare, device):
     pykeops = pytest.importorskip("pykeops", reason="install the `bench` extra")
-    if device.type == "cuda" and not pykeops.config.gpu_available:
-        pytest.skip("KeOps finds no CUDA toolkit")
-    rows = 4096 if device.type == "cuda" else 640
+    if device.type != "cuda" or not pykeops.config.gpu_available:
+        pytest.skip("KeOps is a fair peer only on a GPU, with a CUDA toolkit")
+    rows = 4096
     x, y = random_rows(rows, rows, device)
     ours, theirs = step(mk_mmd, x, y), step(baselines.keops_form, x, y)
     assert_same(ours(), theirs())

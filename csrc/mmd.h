@@ -16,6 +16,11 @@ struct MmdCall {
   int64_t y_rows;
   int64_t width;
 
+  // If `labelled`, these stand for `coefficients` to `group_ends`. A row with a negative label is ignored.
+  const int64_t* x_labels;
+  const int64_t* y_labels;
+  int32_t labelled;
+
   const float* coefficients;
   int64_t rank;  // The number of columns of `coefficients`; 1 if that is null.
   const uint8_t* counted;
@@ -29,15 +34,16 @@ struct MmdCall {
   int64_t kernels;          // The length of `bandwidths`.
 
   float* loss;
-  float* grad_x;
+  float* grad_x;  // Null: not wanted.
   float* grad_y;
-  int32_t need_grad;
 
   int32_t threads;
   InstructionSet instruction_set;
 };
 
 extern "C" {
+// Shows a binding that it was written for another build.
+__attribute__((visibility("default"))) int32_t audoformer_call_size();
 __attribute__((visibility("default"))) int32_t audoformer_supports(InstructionSet instruction_set);
 __attribute__((visibility("default"))) MmdStatus audoformer_mmd(const MmdCall* call);
 }

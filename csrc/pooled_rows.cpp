@@ -5,13 +5,11 @@
 namespace audoformer {
 namespace {
 
-// Multiples of both the micro-kernel's 6 rows and kLine. The largest keeps a tile's operands in L2.
-constexpr int64_t kSmallestBlock = 48;
-constexpr int64_t kLargestBlock = 192;
 constexpr int64_t kBlocksWanted = 16;
 
 // It must not depend on the number of threads, or the order of the sums would.
 int64_t choose_block_rows(int64_t count) {
+  if (count <= kLargestBlock) return round_up(count, 2 * kLine) / 2;  // See `run_in_halves`.
   return std::clamp(round_up(count / kBlocksWanted, kSmallestBlock), kSmallestBlock, kLargestBlock);
 }
 
@@ -47,8 +45,11 @@ PooledRows::PooledRows(const MmdCall& call, int threads)
       features(padded_count, call.width),
       coefficients(padded_count, call.rank),
       squared_norms(padded_count),
-      groups_(padded_count, Range{0, count}) {
+      groups_(padded_count, Range{0, count}),
+      wanted_before_(padded_count + 1) {
   for (int64_t position = 0; position < padded_count; ++position) {
+    const bool wanted = position < count && wants_gradient(call, position);
+    wanted_before_[position + 1] = wanted_before_[position] + wanted;
     if (position >= count) {
       groups_[position] = {position, position + 1};
     } else if (call.group_starts) {

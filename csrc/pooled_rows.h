@@ -9,6 +9,10 @@
 
 namespace audoformer {
 
+// Multiples of both the micro-kernel's 6 rows and kLine. The largest keeps a tile's operands in L2.
+constexpr int64_t kSmallestBlock = 48;
+constexpr int64_t kLargestBlock = 192;
+
 struct Matrix {
   Matrix(int64_t rows, int64_t columns)
       : length(columns), stride(row_stride(columns)), values(rows * stride) {}
@@ -33,6 +37,9 @@ class PooledRows {
   // Covers every row that shares a group with one of `rows`.
   Range partners(Range rows) const { return {groups_[rows.begin].begin, groups_[rows.end - 1].end}; }
 
+  // Whether the gradient of one of `rows` is asked for.
+  bool wanted(Range rows) const { return wanted_before_[rows.end] > wanted_before_[rows.begin]; }
+
   const int64_t count;
   const int64_t padded_count;
   const int64_t block_rows;
@@ -50,10 +57,15 @@ class PooledRows {
   BlockTotals fill_block(const MmdCall& call, const Mean& mean, Range rows);
 
   std::vector<Range> groups_;
+  std::vector<int64_t> wanted_before_;
 };
 
 inline bool is_counted(const MmdCall& call, int64_t position) {
   return position < call.x_rows + call.y_rows && (!call.counted || call.counted[position]);
+}
+
+inline bool wants_gradient(const MmdCall& call, int64_t position) {
+  return (call.order ? call.order[position] : position) < call.x_rows ? call.grad_x : call.grad_y;
 }
 
 // The row of `x` or `y`, or of arrays shaped like them, that sorting put at `position`.

@@ -10,6 +10,27 @@
 // Keeps a strip of panels in L1, and the rounding of a long dot product small.
 constexpr int64_t kDepthChunk = kStripColumns > kLine ? 128 : 256;
 
+// The rows whose products with a strip of columns are computed. On the diagonal the rest are mirrored.
+inline Range rows_for(const PooledRows& pooled, const Tile& tile, Range strip) {
+  const Range partners = pooled.partners(strip).within(tile.rows);
+  if (partners.empty()) return {0, 0};
+  if (tile.rows.begin != tile.columns.begin) return partners.widened_to(2);
+  return {round_down(partners.begin, kLanes), strip.end};
+}
+
+inline void mirror(const PooledRows& pooled, const Tile& tile, float* out) {
+  const int64_t first = tile.rows.begin;
+  for (int64_t start = first; start < tile.columns.end; start += kStripColumns) {
+    const Range strip = tile.columns.within({start, start + kStripColumns});
+    for (int64_t row = rows_for(pooled, tile, strip).begin - first; row < start - first; row += 4) {
+      for (int64_t column = start - first; column < strip.end - first; column += 4) {
+        transpose_quads(out + row * tile.stride + column, tile.stride, out + column * tile.stride + row,
+                        tile.stride);
+      }
+    }
+  }
+}
+
 // Writes the dot products of `matrix`'s rows to `out`, for at least the tile's pairs that share a group.
 inline void dot_products(const PooledRows& pooled, const Matrix& matrix, const Tile& tile, float* out) {
   alignas(kLine * sizeof(float)) float panels[kStripColumns * kDepthChunk];
@@ -17,9 +38,8 @@ inline void dot_products(const PooledRows& pooled, const Matrix& matrix, const T
     const int64_t depth = std::min(matrix.length - start, int64_t{kDepthChunk});
     for (int64_t column = tile.columns.begin; column < tile.columns.end; column += kStripColumns) {
       const Range strip = tile.columns.within({column, column + kStripColumns});
-      const Range partners = pooled.partners(strip).within(tile.rows);
-      if (partners.empty()) continue;
-      const Range rows = partners.widened_to(2);
+      const Range rows = rows_for(pooled, tile, strip);
+      if (rows.empty()) continue;
       for (int64_t line = 0; line < strip.size(); line += kLine) {
         pack_panel(matrix.row(column + line) + start, matrix.stride, depth, panels + line * kDepthChunk);
       }
@@ -31,6 +51,7 @@ inline void dot_products(const PooledRows& pooled, const Matrix& matrix, const T
       }
     }
   }
+  if (tile.rows.begin == tile.columns.begin) mirror(pooled, tile, out);
 }
 
 struct KernelValue {
@@ -154,16 +175,26 @@ void add_pulled_rows(const PooledRows& pooled, const Tile& tile, Side side, floa
   const int64_t stride = pooled.features.stride;
   const int64_t padded_width = round_up(pooled.features.length, kLine);
 
+  // Runs of up to a patch's rows, in twos, whose gradients are wanted.
+  Range patches[kLargestBlock / 2], sources_of[kLargestBlock / 2];
+  int64_t count = 0;
+  for (int64_t start = targets.begin, end; start < targets.end; start = std::max(end, start + 2)) {
+    end = start;
+    while (end < std::min(start + kPatchRows, targets.end) && pooled.wanted({end, end + 2})) end += 2;
+    if (end == start) continue;
+    patches[count] = {start, end};
+    sources_of[count] = pooled.partners({start, end}).within(others);
+    count += !sources_of[count].empty();
+  }
+
   for (int64_t column = 0; column < padded_width; column += kStripColumns) {
     const int64_t columns = std::min(padded_width - column, int64_t{kStripColumns});
-    for (int64_t target = targets.begin; target < targets.end; target += kPatchRows) {
-      const Range patch = targets.within({target, target + kPatchRows});
-      const Range sources = pooled.partners(patch).within(others);
-      if (sources.empty()) continue;
+    for (int64_t index = 0; index < count; ++index) {
+      const Range patch = patches[index], sources = sources_of[index];
       const float* pulls =
-          tile.pulls + (target - own.begin) * own_step + (sources.begin - others.begin) * other_step;
+          tile.pulls + (patch.begin - own.begin) * own_step + (sources.begin - others.begin) * other_step;
       multiply({pulls, own_step, other_step, pooled.features.row(sources.begin) + column, kLine, stride,
-                sums + target * stride + column, stride, sources.size(), true},
+                sums + patch.begin * stride + column, stride, sources.size(), true},
                patch.size(), columns);
     }
   }

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from audoformer_kernels.ema_norm import ops, reference
+from audoformer_kernels.transforms import is_transformed, refuse_tangents
 from audoformer_kernels.triton_support import triton_or_reference
 
 
@@ -32,6 +33,7 @@ def add_ema_norm(
 
     if resolve_backend(x.device, backend) == "triton":
         if ops.supports(*tensors):
+            refuse_tangents("add_ema_norm", "triton", *tensors)
             return torch.ops.audoformer.add_ema_norm(*tensors, decay, eps, normed_dtype)
         if backend == "triton":
             raise ValueError(
@@ -43,7 +45,7 @@ def add_ema_norm(
 
 def resolve_backend(device: torch.device, backend: str = "auto") -> str:
     """Names the back end that `add_ema_norm` runs on `device`, or raises if the one asked for cannot run."""
-    if backend == "auto" and torch.compiler.is_compiling():
+    if backend == "auto" and (torch.compiler.is_compiling() or is_transformed()):
         return "reference"
     return triton_or_reference("add_ema_norm", device, backend, _trial)
 

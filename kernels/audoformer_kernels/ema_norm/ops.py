@@ -99,6 +99,11 @@ def _differentiate(
     return grad_x, grad_branch, grad_acc, *grad_weight_and_bias, None, None, None
 
 
+def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
+    raise RuntimeError("add_ema_norm: the triton back end has no second derivative; pass backend='reference'")
+
+
 torch.library.impl(_FORWARD, "default", _forward)
 torch.library.impl(_BACKWARD, "default", _backward)
 torch.library.register_autograd(_FORWARD, _differentiate, setup_context=_save_for_backward)
+torch.library.register_autograd(_BACKWARD, _refuse_second_derivative)

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
+from audoformer_kernels.transforms import is_transformed
+
 
 def add_ema_norm(
     x: Tensor,
@@ -17,5 +19,10 @@ def add_ema_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     branch = branch.to(x.dtype)
     total = x + branch
-    normed = layer_norm(total, weight.shape, weight.to(x.dtype), bias.to(x.dtype), eps)
+    if is_transformed():  # the forward-mode rule of PyTorch's `layer_norm` gives wrong second derivatives
+        wide = total.to(torch.promote_types(x.dtype, torch.float32))
+        centred = wide - wide.mean(-1, keepdim=True)
+        normed = centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt() * weight + bias
+    else:
+        normed = layer_norm(total, weight.shape, weight.to(x.dtype), bias.to(x.dtype), eps)
     return total, acc.lerp(branch.to(acc.dtype), 1 - decay), normed.to(normed_dtype)

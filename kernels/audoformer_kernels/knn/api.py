@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.forward_ad import unpack_dual
 from torch.nn.functional import normalize
 
 from audoformer_kernels.knn import backends, reference
+from audoformer_kernels.transforms import is_transformed
 
 torch.library.define(
     "audoformer::knn_search",
@@ -60,7 +60,7 @@ def knn_search(
     similarities, index = torch.ops.audoformer.knn_search(
         queries.detach(), bank.detach(), k, exclude, backend
     )
-    if _is_differentiated(queries) or _is_differentiated(bank):
+    if is_transformed() or (torch.is_grad_enabled() and (queries.requires_grad or bank.requires_grad)):
         # The search only chooses the pairs. Autograd sees their cosines, and the values stay the search's.
         pairs = queries[:, None], bank[index].where(index[:, :, None] >= 0, 0.0)
         first, second = (normalize(rows.to(similarities.dtype), dim=2) for rows in pairs)
@@ -127,10 +127,6 @@ class KnnVote(nn.Module):
             temperature=self.temperature,
             backend=self.backend,
         )
-
-
-def _is_differentiated(rows: Tensor) -> bool:
-    return (rows.requires_grad and torch.is_grad_enabled()) or unpack_dual(rows).tangent is not None
 
 
 def _check_tensors(queries: Tensor, bank: Tensor, **integers: Tensor) -> None:

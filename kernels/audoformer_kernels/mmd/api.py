@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..transforms import is_transformed, refuse_tangents
 from . import reference
 from .arguments import Numbers, check_labels, check_rows, kernel_vectors
 from .backends import check_backend
@@ -31,6 +32,7 @@ def mk_mmd(
         weights: one for each bandwidth; by default equal, summing to 1. No gradient flows to them.
         unbiased: leave out each row's pairing with itself. The result can then be negative.
         backend: `auto`, `reference`, `cpu` or `triton`. One asked for by name runs or raises.
+            Under `torch.func` or forward-mode autograd, `auto` is `reference`.
 
     Returns:
         A scalar: fp64 for fp64 rows, otherwise fp32.
@@ -67,7 +69,11 @@ def cmk_mmd(
     check_labels("y", y, y_labels)
     if x_labels.ndim == y_labels.ndim == 2 and x_labels.shape[1] != y_labels.shape[1]:
         raise ValueError(f"x_labels has {x_labels.shape[1]} classes but y_labels has {y_labels.shape[1]}")
-    return _mmd(x, y, x_labels.detach(), y_labels.detach(), bandwidths, weights, False, backend)
+    return _mmd(x, y, _constant(x_labels), _constant(y_labels), bandwidths, weights, False, backend)
+
+
+def _constant(labels: Tensor) -> Tensor:
+    return labels if labels.ndim == 1 else labels.detach()
 
 
 def _mmd(
@@ -83,13 +89,19 @@ def _mmd(
     if x.dtype != y.dtype:
         common = torch.promote_types(x.dtype, y.dtype)
         x, y = x.to(common), y.to(common)
-    check_backend(backend, x.device, x.dtype)
+    if backend != "auto":
+        check_backend(backend, x.device, x.dtype)
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-    bandwidths, weights = kernel_vectors(bandwidths, weights, x.device, dtype)
+    if bandwidths is not None or weights is not None:
+        bandwidths, weights = kernel_vectors(bandwidths, weights, x.device, dtype)
+    if (transformed := is_transformed()) and backend == "auto":
+        backend = "reference"
 
     if backend == "reference" or dtype == torch.float64 or x.shape[0] + y.shape[0] == 0:
         pairs = pair_weights(x, y, x_labels, y_labels, unbiased, dtype)
         loss = reference.loss(x, y, pairs, bandwidths, weights)
         # Lifts a result that rounding took below zero and, like the fused op, leaves its gradient alone.
         return loss if unbiased else loss - loss.detach().clamp_max(0)
-    return fused_loss(x, y, x_labels, y_labels, bandwidths, weights, unbiased, backend)
+    if transformed:
+        refuse_tangents("mmd", backend, x, y)
+    return fused_loss(x, y, x_labels, y_labels, bandwidths, weights, unbiased, backend, transformed)

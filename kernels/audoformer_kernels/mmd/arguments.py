@@ -1,4 +1,4 @@
-"""Checks on the public functions' arguments. They read shapes and Python numbers, never a tensor's values."""
+"""Checks on the public functions' arguments. None makes the host wait for a GPU."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..transforms import require_non_negative
 from .reference import DEFAULT_KERNELS
 
 Numbers = float | Tensor | Sequence[float | Tensor]
@@ -78,7 +79,9 @@ def _vector(
         vector = torch.cat(parts) if parts else torch.empty(0)
     if vector.shape[0] == 0:
         raise ValueError(f"{name} is empty")
-    return vector
+    if isinstance(values, Tensor) or any(isinstance(item, Tensor) for item in items):
+        require_non_negative(vector, f"{name} must not be negative")
+    return vector.contiguous()
 
 
 def _from_tensor(name: str, values: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -86,6 +89,4 @@ def _from_tensor(name: str, values: Tensor, device: torch.device, dtype: torch.d
         raise ValueError(f"{name} must be a number or a vector, got shape {tuple(values.shape)}")
     if values.device != device:
         raise ValueError(f"the rows are on {device} but {name} is on {values.device}")
-    vector = values.detach().to(dtype).reshape(-1)
-    # Raising would need a host sync, and NaN is as hard to miss.
-    return torch.where(vector < 0, torch.nan, vector)
+    return values.detach().to(dtype).reshape(-1)

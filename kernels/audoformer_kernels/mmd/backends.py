@@ -29,7 +29,7 @@ def resolve_backend(device: torch.device, dtype: torch.dtype = torch.float32) ->
     if dtype == torch.float64:
         return "reference"
     if device.type == "cpu":
-        return _best_on_cpu()
+        return best_on_cpu()
     if device.type == "cuda":
         return first_working("mmd", device, ("triton", "reference"), _trial)
     return "reference"
@@ -54,7 +54,7 @@ def load_backend(name: str) -> Backend:
 
 
 @functools.cache
-def _best_on_cpu() -> str:
+def best_on_cpu() -> str:
     try:
         cpu_backend.load_library()
     except RuntimeError as error:

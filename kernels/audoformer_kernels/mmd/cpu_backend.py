@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import importlib.util
+import struct
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,36 +16,27 @@ _LIBRARY_MODULE = "audoformer_kernels._cpu_kernels"
 # In the order of `InstructionSet` in csrc/mmd.h, slowest first.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
+_PLAIN = PairWeights()
 _OUT_OF_MEMORY = 1
 _UNSUPPORTED_INSTRUCTION_SET = 2
 
 
-class _Call(ctypes.Structure):
-    """`MmdCall` in csrc/mmd.h."""
+# `MmdCall` in csrc/mmd.h, a line here for each group there. Packing is quicker than a `ctypes.Structure`.
+_CALL = struct.Struct(
+    "PPqqq"  # the rows
+    "PPi"  # the labels
+    "PqPPPPi"  # the pair weights
+    "PPq"  # the kernels
+    "PPP"  # the results
+    "ii"  # threads and instruction set
+)
 
-    _fields_ = (
-        ("x", ctypes.c_void_p),
-        ("y", ctypes.c_void_p),
-        ("x_rows", ctypes.c_int64),
-        ("y_rows", ctypes.c_int64),
-        ("width", ctypes.c_int64),
-        ("coefficients", ctypes.c_void_p),
-        ("rank", ctypes.c_int64),
-        ("counted", ctypes.c_void_p),
-        ("order", ctypes.c_void_p),
-        ("group_starts", ctypes.c_void_p),
-        ("group_ends", ctypes.c_void_p),
-        ("unbiased", ctypes.c_int32),
-        ("bandwidths", ctypes.c_void_p),
-        ("weights", ctypes.c_void_p),
-        ("kernels", ctypes.c_int64),
-        ("loss", ctypes.c_void_p),
-        ("grad_x", ctypes.c_void_p),
-        ("grad_y", ctypes.c_void_p),
-        ("need_grad", ctypes.c_int32),
-        ("threads", ctypes.c_int32),
-        ("instruction_set", ctypes.c_int32),
-    )
+
+class Labels(NamedTuple):
+    """Integer labels, from which the kernel makes its `PairWeights` itself."""
+
+    x: Tensor
+    y: Tensor
 
 
 @functools.cache
@@ -52,9 +45,13 @@ def load_library() -> ctypes.CDLL:
     if spec is None or spec.origin is None:
         raise RuntimeError("the C++ kernel was not built: install GCC or Clang, then reinstall audoformer")
     try:
-        return ctypes.CDLL(spec.origin)
+        library = ctypes.CDLL(spec.origin)
     except OSError as error:
         raise RuntimeError(f"the C++ kernel did not load ({error}): reinstall audoformer") from error
+    # An editable install keeps its old build through an update of the source.
+    if not hasattr(library, "audoformer_call_size") or library.audoformer_call_size() != _CALL.size:
+        raise RuntimeError("the C++ kernel was built from older source: reinstall audoformer")
+    return library
 
 
 @functools.cache
@@ -77,34 +74,47 @@ def loss_and_gradients(
     need_grad: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.loss_and_gradients`."""
+    loss, grad_x, grad_y = run(x, y, pairs, bandwidths, weights, need_grad, need_grad)
+    if grad_x is None or grad_y is None:
+        return loss, loss.new_empty(0), loss.new_empty(0)
+    return loss, grad_x, grad_y
+
+
+def run(
+    x: Tensor,
+    y: Tensor,
+    pairs: PairWeights | Labels,
+    bandwidths: Tensor | None,
+    weights: Tensor | None,
+    need_grad_x: bool,
+    need_grad_y: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The loss, never below 0 if it is biased, and only the gradients that are needed."""
     x, y = x.float().contiguous(), y.float().contiguous()
     loss = x.new_empty(())
-    grad_x = torch.empty_like(x) if need_grad else x.new_empty(0)
-    grad_y = torch.empty_like(y) if need_grad else x.new_empty(0)
-    call = _Call(
-        x=x.data_ptr(),
-        y=y.data_ptr(),
-        x_rows=x.shape[0],
-        y_rows=y.shape[0],
-        width=x.shape[1],
-        coefficients=_address(pairs.coefficients),
-        rank=1 if pairs.coefficients is None else pairs.coefficients.shape[1],
-        counted=_address(pairs.counted),
-        order=_address(pairs.order),
-        group_starts=_address(pairs.group_starts),
-        group_ends=_address(pairs.group_ends),
-        unbiased=pairs.unbiased,
-        bandwidths=_address(bandwidths),
-        weights=_address(weights),
-        kernels=0 if bandwidths is None else bandwidths.shape[0],
-        loss=loss.data_ptr(),
-        grad_x=grad_x.data_ptr(),
-        grad_y=grad_y.data_ptr(),
-        need_grad=need_grad,
-        threads=torch.get_num_threads(),
-        instruction_set=INSTRUCTION_SETS.index(instruction_set()),
+    grad_x = torch.empty_like(x) if need_grad_x else None
+    grad_y = torch.empty_like(y) if need_grad_y else None
+    labels = (0, 0, False)
+    if isinstance(pairs, Labels):
+        x_labels, y_labels = pairs.x.long().contiguous(), pairs.y.long().contiguous()
+        labels, pairs = (x_labels.data_ptr(), y_labels.data_ptr(), True), _PLAIN
+    coefficients = pairs.coefficients
+    call = _CALL.pack(
+        x.data_ptr(),
+        y.data_ptr(),
+        x.shape[0],
+        *y.shape,
+        *labels,
+        *((0, 1) if coefficients is None else (coefficients.data_ptr(), coefficients.shape[1])),
+        *map(_address, (pairs.counted, pairs.order, pairs.group_starts, pairs.group_ends)),
+        pairs.unbiased,
+        *map(_address, (bandwidths, weights)),
+        0 if bandwidths is None else bandwidths.shape[0],
+        *map(_address, (loss, grad_x, grad_y)),
+        torch.get_num_threads(),
+        INSTRUCTION_SETS.index(instruction_set()),
     )
-    status = load_library().audoformer_mmd(ctypes.byref(call))
+    status = load_library().audoformer_mmd(call)
     if status == _OUT_OF_MEMORY:
         raise MemoryError(f"no memory for the MMD of {x.shape[0]} + {y.shape[0]} rows of width {x.shape[1]}")
     if status == _UNSUPPORTED_INSTRUCTION_SET:
@@ -112,5 +122,5 @@ def loss_and_gradients(
     return loss, grad_x, grad_y
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

@@ -1,4 +1,4 @@
-"""The registered torch op behind the fused back ends."""
+"""The registered torch op behind the fused back ends, and a shorter way to them for eager calls."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backends import load_backend, resolve_backend
+from ..transforms import is_plain_eager
+from . import cpu_backend
+from .backends import best_on_cpu, load_backend, resolve_backend
 from .pair_weights import pair_weights
 
 # `torch.library.custom_op` would cost more per call, and import the compiler on the first.
@@ -17,7 +19,7 @@ _library.define(
 )
 
 
-def _forward(
+def _run(
     x: Tensor,
     y: Tensor,
     x_labels: Tensor | None,
@@ -25,28 +27,36 @@ def _forward(
     bandwidths: Tensor | None,
     weights: Tensor | None,
     unbiased: bool,
-    need_grad: bool,
+    need_grads: tuple[bool, bool],
     backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     # Resolved here, inside the op, so that `torch.compile` never traces the loading of a library.
     if backend == "auto":
-        backend = resolve_backend(x.device, x.dtype)
+        backend = best_on_cpu() if x.is_cpu else resolve_backend(x.device, x.dtype)
+    if (
+        backend == "cpu"
+        and x_labels is not None
+        and y_labels is not None
+        and x_labels.ndim == y_labels.ndim == 1
+    ):
+        return cpu_backend.run(x, y, cpu_backend.Labels(x_labels, y_labels), bandwidths, weights, *need_grads)
     pairs = pair_weights(x, y, x_labels, y_labels, unbiased, torch.float32)
-    loss, grad_x, grad_y = load_backend(backend)(x, y, pairs, bandwidths, weights, need_grad)
+    if backend == "cpu":
+        return cpu_backend.run(x, y, pairs, bandwidths, weights, *need_grads)
+    loss, grad_x, grad_y = load_backend(backend)(x, y, pairs, bandwidths, weights, any(need_grads))
     return loss if unbiased else loss.clamp_min_(0), grad_x, grad_y
 
 
-def _fake(
-    x: Tensor,
-    y: Tensor,
-    x_labels: Tensor | None,
-    y_labels: Tensor | None,
-    bandwidths: Tensor | None,
-    weights: Tensor | None,
-    unbiased: bool,
-    need_grad: bool,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(*arguments: Any) -> tuple[Tensor, ...]:
+    x, y, x_labels, y_labels, bandwidths, weights, unbiased, need_grad, backend = arguments
+    loss, *gradients = _run(
+        x, y, x_labels, y_labels, bandwidths, weights, unbiased, (need_grad,) * 2, backend
+    )
+    return loss, *(loss.new_empty(0) if gradient is None else gradient for gradient in gradients)
+
+
+def _fake(x: Tensor, y: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    need_grad = arguments[-2]
     return (
         x.new_empty((), dtype=torch.float32),
         x.new_empty(x.shape if need_grad else (0,), dtype=torch.float32),
@@ -54,26 +64,29 @@ def _fake(
     )
 
 
-def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor | None, ...]) -> None:
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output[1:])
 
 
-def _backward(
+def _scaled_gradients(
     ctx: Any,
     upstream: Tensor | None,
     through_grad_x: Tensor | None,
     through_grad_y: Tensor | None,
-    scale: Callable[[Tensor, Tensor], Tensor] = torch.mul,
-) -> tuple[Tensor | None, ...]:
+    scale: Callable[[Tensor, Tensor], Tensor],
+) -> tuple[Tensor | None, Tensor | None]:
     if through_grad_x is not None or through_grad_y is not None:
         raise RuntimeError("the fused MMD has no second derivative; pass backend='reference'")
+    if upstream is None:
+        return None, None
     # Autograd casts to the inputs' dtype after this, so a loss scale lifts fp16 gradients before they round.
-    grad_x, grad_y = (
-        scale(gradient, upstream) if needed and upstream is not None else None
-        for gradient, needed in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
-    )
-    return grad_x, grad_y, None, None, None, None, None, None, None
+    (grad_x, grad_y), needed = ctx.saved_tensors, ctx.needs_input_grad
+    return scale(grad_x, upstream) if needed[0] else None, scale(grad_y, upstream) if needed[1] else None
+
+
+def _backward(ctx: Any, upstream: Any, through_x: Any, through_y: Any) -> tuple[Tensor | None, ...]:
+    return *_scaled_gradients(ctx, upstream, through_x, through_y, torch.mul), *[None] * 7
 
 
 _library.impl("mmd", _forward, "CompositeExplicitAutograd")
@@ -84,12 +97,12 @@ _op = torch.ops.audoformer.mmd.default
 
 
 class _EagerAutograd(torch.autograd.Function):
-    """The registered formula without its general argument handling, which costs as much as a small batch."""
+    """The registered formula without the dispatcher, which costs as much as a small batch."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-        output = _op(*arguments)
-        _save_gradients(ctx, arguments, output)
+    def forward(ctx: Any, x: Tensor, y: Tensor, others: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
+        output = _run(x, y, *others)
+        _save_gradients(ctx, (), output)
         return output
 
     @staticmethod
@@ -100,7 +113,8 @@ class _EagerAutograd(torch.autograd.Function):
             or torch.is_grad_enabled()
             or torch._C._autograd._get_current_graph_task_keep_graph()
         )
-        return _backward(ctx, upstream, through_x, through_y, torch.mul if needed_again else Tensor.mul_)
+        scale = torch.mul if needed_again else Tensor.mul_
+        return *_scaled_gradients(ctx, upstream, through_x, through_y, scale), None
 
 
 def fused_loss(
@@ -112,7 +126,14 @@ def fused_loss(
     weights: Tensor | None,
     unbiased: bool,
     backend: str,
+    transformed: bool,
 ) -> Tensor:
-    need_grad = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)
-    run = _EagerAutograd.apply if need_grad and not torch.compiler.is_compiling() else _op
-    return run(x, y, x_labels, y_labels, bandwidths, weights, unbiased, need_grad, backend)[0]
+    recording = torch.is_grad_enabled()
+    need_grads = recording and x.requires_grad, recording and y.requires_grad
+    need_grad = need_grads[0] or need_grads[1]
+    if transformed or not (is_plain_eager(x) and type(y) in (Tensor, torch.nn.Parameter)):
+        # Under vmap, a row's `requires_grad` does not show that of the tensor that it is from.
+        need_grad = need_grad or (transformed and recording)
+        return _op(x, y, x_labels, y_labels, bandwidths, weights, unbiased, need_grad, backend)[0]
+    others = x_labels, y_labels, bandwidths, weights, unbiased, need_grads, backend
+    return (_EagerAutograd.apply(x, y, others) if need_grad else _run(x, y, *others))[0]

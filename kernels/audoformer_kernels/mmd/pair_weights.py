@@ -4,7 +4,7 @@ Every loss here is `sum_ij W_ij (k(z_i, z_j) - k(z_i, z_i))` over the pooled row
 `W = S S^T` within a group and 0 across groups. The off-diagonal weights sum to minus the estimator's diagonal
 ones, so subtracting the constant changes nothing but removes the diagonal and most of the cancellation.
 
-Nothing here reads a tensor's values on the host, and no shape depends on them.
+Nothing here makes the host wait for a GPU, and no shape depends on a tensor's values.
 """
 
 import math
@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ..transforms import require_non_negative
 
 
 class PairWeights(NamedTuple):
@@ -82,6 +84,12 @@ def _from_hard_labels(x_labels: Tensor, y_labels: Tensor, dtype: torch.dtype) ->
 
 def _from_class_weights(x_labels: Tensor, y_labels: Tensor, dtype: torch.dtype) -> PairWeights:
     classes = (x_labels if x_labels.ndim == 2 else y_labels).shape[1]
+    for side, labels in (("x", x_labels), ("y", y_labels)):
+        if labels.ndim == 2:
+            message = (
+                f"the class weights in {side}_labels must not be negative: pass probabilities, not logits"
+            )
+            require_non_negative(labels, message)
     # A rounded total tilts a whole column, which the gradient's cancellation magnifies. MPS has no float64.
     widest = dtype if x_labels.is_mps else torch.float64
     x_shares, x_counted, x_present = _class_shares(x_labels, classes, widest)
@@ -102,7 +110,5 @@ def _class_shares(labels: Tensor, classes: int, dtype: torch.dtype) -> tuple[Ten
         membership = labels.detach().to(dtype)
         counted = (membership != 0).any(1)
         is_argmax = (membership.argmax(1, keepdim=True) == class_ids) & counted[:, None]
-        # Logits passed by mistake must not give a plausible number.
-        membership = torch.where(membership < 0, torch.nan, membership)
     totals = membership.sum(0)
     return membership / torch.where(totals == 0, 1, totals), counted, is_argmax.any(0)

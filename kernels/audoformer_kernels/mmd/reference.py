@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..transforms import is_transformed
 from .pair_weights import PairWeights, plain_coefficients
 
 DEFAULT_KERNELS = 5
@@ -32,7 +33,7 @@ def loss(
         size = problem.rows.shape[0]
         if size * size <= PAIRS_PER_CHUNK:
             return _chunk_loss(problem, 0, size)
-        return _RecomputedInChunks.apply(*problem)
+        return _total_loss(problem) if is_transformed() else _RecomputedInChunks.apply(*problem)
 
 
 def loss_and_gradients(

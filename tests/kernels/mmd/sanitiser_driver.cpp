@@ -11,7 +11,7 @@
 
 namespace {
 
-enum Kind { kPlain, kLossOnly, kClassWeights, kGroups, kKinds };
+enum Kind { kPlain, kLossOnly, kClassWeights, kGroups, kLabels, kKinds };
 
 struct Shape {
   int64_t x_rows, y_rows, width;
@@ -41,8 +41,11 @@ std::vector<float> run(Shape shape, Kind kind, InstructionSet instruction_set) {
     counted[start] = end > start + 1;
   }
 
-  const bool need_grad = kind != kLossOnly;
-  std::vector<float> result{NAN}, grad_x(need_grad * x.size(), NAN), grad_y(need_grad * y.size(), NAN);
+  std::vector<int64_t> labels(rows);
+  for (int64_t& label : labels) label = static_cast<int64_t>(random() % 6) * 1000 - 1;
+
+  const bool need_x = kind != kLossOnly, need_y = need_x && kind != kLabels;
+  std::vector<float> result{NAN}, grad_x(need_x * x.size(), NAN), grad_y(need_y * y.size(), NAN);
   MmdCall call{};
   call.x = x.data();
   call.y = y.data();
@@ -64,10 +67,12 @@ std::vector<float> run(Shape shape, Kind kind, InstructionSet instruction_set) {
     call.group_starts = starts.data();
     call.group_ends = ends.data();
   }
+  call.labelled = kind == kLabels;
+  call.x_labels = labels.data();
+  call.y_labels = labels.data() + shape.x_rows;
   call.loss = result.data();
   call.grad_x = grad_x.data();
   call.grad_y = grad_y.data();
-  call.need_grad = need_grad;
   call.threads = 3;
   call.instruction_set = instruction_set;
   if (audoformer_mmd(&call) != kDone) return {NAN};
@@ -84,7 +89,8 @@ bool agree(const std::vector<float>& actual, const std::vector<float>& expected)
 }  // namespace
 
 int main() {
-  const Shape shapes[] = {{1, 1, 1}, {0, 3, 5}, {16, 32, 16}, {20, 29, 17}, {9, 8, 261}, {101, 70, 75}};
+  const Shape shapes[] = {{1, 1, 1}, {0, 3, 5}, {16, 32, 16}, {20, 29, 17}, {9, 8, 261}, {101, 70, 75},
+                          {120, 110, 33}};
   for (const Shape shape : shapes) {
     for (int kind = 0; kind < kKinds; ++kind) {
       const std::vector<float> expected = run(shape, Kind(kind), kPortable);

@@ -25,6 +25,8 @@ X_LABELS, Y_LABELS = torch.zeros(5, dtype=torch.long), torch.zeros(7, dtype=torc
         (lambda: mk_mmd(X, Y, bandwidths=torch.ones(2, device="meta")), ValueError, "on cpu .* on meta"),
         (lambda: mk_mmd(X, Y, bandwidths=[1, 2], weights=[1, -1]), ValueError, "at least 0, got -1"),
         (lambda: mk_mmd(X, Y, bandwidths=[1, 2], weights=[1]), ValueError, "2 bandwidths but 1 weights"),
+        (lambda: mk_mmd(X, Y, bandwidths=-torch.ones(2)), ValueError, "bandwidths must not be negative"),
+        (lambda: mk_mmd(X, Y, weights=list(-torch.ones(5))), ValueError, "weights must not be negative"),
         (lambda: mk_mmd(X, Y, weights=[1, 1]), ValueError, "5 bandwidths but 2 weights"),
         (lambda: mk_mmd(X, Y, backend="cuda"), ValueError, "'cuda'.*reference, cpu, triton"),
         (lambda: mk_mmd(X.double(), Y, backend="cpu"), TypeError, "float64"),

@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def no_cpp_kernel(monkeypatch):
-    caches = (cpu_backend.load_library, cpu_backend.supported_instruction_sets, backends._best_on_cpu)
+    caches = (cpu_backend.load_library, cpu_backend.supported_instruction_sets, backends.best_on_cpu)
     monkeypatch.setattr(cpu_backend, "_LIBRARY_MODULE", "audoformer_kernels._never_built")
     for cache in caches:
         cache.cache_clear()

@@ -3,8 +3,10 @@
 import ctypes
 import os
 import shutil
+import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -47,6 +49,38 @@ def instruction_set(request, monkeypatch):
 def test_several_ragged_blocks(instruction_set, kind):
     case = make_case(kind, 101, 118, 83)
     assert_matches_oracle(case, case.run(backend="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "n", "m"), [("plain", 64, 64), ("soft", 41, 60), ("hard", 64, 300), ("plain", 3, 9)]
+)
+def test_few_pairs_on_one_thread_and_in_halves(instruction_set, set_threads, kind, n, m):
+    case = make_case(kind, n, m, 8000 if n == 3 else 131)
+    set_threads(1)
+    alone = case.run(backend="cpu")
+    assert_matches_oracle(case, alone)
+    set_threads(3)
+    assert_identical(case.run(backend="cpu"), alone)
+    for side in (0, 1):
+        rows = [part.clone().requires_grad_(at == side) for at, part in enumerate((case.x, case.y))]
+        assert_identical(torch.autograd.grad(case.loss(*rows, backend="cpu"), rows[side]), [alone[1 + side]])
+
+
+def test_labels_of_any_size_and_type():
+    case = make_case("hard")
+    expected = case.run(backend="cpu")
+    for relabel in (
+        lambda labels: labels.to(torch.int8),
+        lambda labels: labels * (2**60 + 1),
+        lambda labels: labels.where(labels < 4, 2**63 - 1).repeat_interleave(2)[::2],
+    ):
+        assert_identical(replace(case, labels=tuple(map(relabel, case.labels))).run(backend="cpu"), expected)
+
+
+def test_a_build_of_older_source_is_refused(monkeypatch):
+    monkeypatch.setattr(cpu_backend, "_CALL", struct.Struct("PP"))
+    with pytest.raises(RuntimeError, match="older source"):
+        cpu_backend.load_library.__wrapped__()
 
 
 def test_a_width_of_several_chunks(instruction_set):

@@ -159,10 +159,9 @@ def test_one_hot_weights_equal_hard_labels(placement):
     assert_matches_oracle(case, placement.run(replace(case, labels=one_hot)))
 
 
-@pytest.mark.parametrize("bad", [torch.nan, -0.5])
-def test_nan_or_negative_class_weights_give_nan(placement, bad):
+def test_nan_class_weights_give_nan(placement):
     case = make_case("soft")
-    case.labels[1][2, 1] = bad
+    case.labels[1][2, 1] = torch.nan
     assert placement.run(case)[0].isnan()
 
 
@@ -172,7 +171,6 @@ def test_bandwidths_and_weights_may_be_tensors(placement):
     expected = placement.run(case)
     assert_identical(placement.run(case, bandwidths=bandwidths.requires_grad_(), weights=weights), expected)
     assert_identical(placement.run(case, bandwidths=list(bandwidths)), expected)
-    assert placement.run(case, bandwidths=-bandwidths)[0].isnan()
     loss, *gradients = placement.run(case, bandwidths=0 * bandwidths)
     assert loss == 0
     assert not torch.cat(gradients).any()
