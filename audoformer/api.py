@@ -68,6 +68,8 @@ Setting = object
 
 
 class RunSummary(NamedTuple):
+    """The two stages of a `run`."""
+
     source: Summary
     adapted: Summary
 

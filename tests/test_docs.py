@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and its settings table is the code's."""
+"""The manual's examples run, its links lead somewhere, and its generated parts are the code's."""
 
 import re
 import shlex
@@ -13,11 +13,13 @@ from audoformer import settings
 from audoformer.cli import main
 from audoformer.cli.commands import app
 from audoformer.experiments import reproduce
+from tests.reference_page import reference_page
 from tests.support import write_images
 
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
 USAGE = ROOT / "docs" / "usage.md"
+REFERENCE = ROOT / "docs" / "reference.md"
 
 
 def with_settings_table(page):
@@ -39,6 +41,10 @@ def with_settings_table(page):
 
 def test_the_settings_table_is_current():
     assert USAGE.read_text() == with_settings_table(USAGE.read_text()), "run python -m tests.test_docs"
+
+
+def test_the_python_reference_is_current():
+    assert REFERENCE.read_text() == reference_page(), "run python -m tests.test_docs"
 
 
 def test_links_lead_to_files_and_headings():
@@ -114,3 +120,4 @@ def write_imagenet_classifier(folder):
 
 if __name__ == "__main__":
     USAGE.write_text(with_settings_table(USAGE.read_text()))
+    REFERENCE.write_text(reference_page())

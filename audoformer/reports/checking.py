@@ -24,7 +24,7 @@ class Check:
     """"better", "worse", "same" or "undecided"."""
     gain: float
     low: float
-    """With `high`, the 95% interval."""
+    """With `high`, the 95% interval of the `gain`."""
     high: float
     labelled: int
     changed: int

@@ -16,6 +16,8 @@ from audoformer.model.network import AudoFormer
 
 
 class Prediction(NamedTuple):
+    """One image, as a row of `predictions.csv`."""
+
     path: str
     label: str
     """Empty for an image of no known class."""
