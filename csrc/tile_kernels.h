@@ -9,21 +9,16 @@
 
 // Keeps a strip of panels in L1, and the rounding of a long dot product small.
 constexpr int64_t kDepthChunk = kStripColumns > kLine ? 128 : 256;
+// Likewise keeps a strip of the rows that a gradient sums in L1.
+constexpr int64_t kSourceChunk = kStripColumns > kLine ? kLargestBlock / 2 : kLargestBlock;
 
-// The rows whose products with a strip of columns are computed. On the diagonal the rest are mirrored.
-inline Range rows_for(const PooledRows& pooled, const Tile& tile, Range strip) {
-  const Range partners = pooled.partners(strip).within(tile.rows);
-  if (partners.empty()) return {0, 0};
-  if (tile.rows.begin != tile.columns.begin) return partners.widened_to(2);
-  return {round_down(partners.begin, kLanes), strip.end};
-}
-
+// A tile on the diagonal computes no line that lies wholly below it, and copies those from above.
 inline void mirror(const PooledRows& pooled, const Tile& tile, float* out) {
   const int64_t first = tile.rows.begin;
-  for (int64_t start = first; start < tile.columns.end; start += kStripColumns) {
-    const Range strip = tile.columns.within({start, start + kStripColumns});
-    for (int64_t row = rows_for(pooled, tile, strip).begin - first; row < start - first; row += 4) {
-      for (int64_t column = start - first; column < strip.end - first; column += 4) {
+  for (int64_t start = 0; start < tile.columns.size(); start += kLine) {
+    const Range partners = pooled.partners({first + start, first + start + kLine}).within(tile.rows);
+    for (int64_t row = round_down(partners.begin - first, 4); row < start; row += 4) {
+      for (int64_t column = start; column < start + kLine; column += 4) {
         transpose_quads(out + row * tile.stride + column, tile.stride, out + column * tile.stride + row,
                         tile.stride);
       }
@@ -38,16 +33,22 @@ inline void dot_products(const PooledRows& pooled, const Matrix& matrix, const T
     const int64_t depth = std::min(matrix.length - start, int64_t{kDepthChunk});
     for (int64_t column = tile.columns.begin; column < tile.columns.end; column += kStripColumns) {
       const Range strip = tile.columns.within({column, column + kStripColumns});
-      const Range rows = rows_for(pooled, tile, strip);
-      if (rows.empty()) continue;
-      for (int64_t line = 0; line < strip.size(); line += kLine) {
-        pack_panel(matrix.row(column + line) + start, matrix.stride, depth, panels + line * kDepthChunk);
+      const Range partners = pooled.partners(strip).within(tile.rows).within({0, strip.end});
+      if (partners.empty()) continue;
+      const Range packed = pooled.partners(partners).within(strip).widened_to(kLine);
+      for (int64_t line = packed.begin; line < packed.end; line += kLine) {
+        pack_panel(matrix.row(line) + start, matrix.stride, depth, panels + (line - column) * kDepthChunk);
       }
+      const Range rows = partners.widened_to(2);
       for (int64_t row = rows.begin; row < rows.end; row += kPatchRows) {
-        float* patch = out + (row - tile.rows.begin) * tile.stride + (column - tile.columns.begin);
-        multiply({matrix.row(row) + start, matrix.stride, 1, panels, kDepthChunk * kLine, kLine, patch,
+        const Range patch = rows.within({row, row + kPatchRows});
+        const Range lines = pooled.partners(patch).within({row, strip.end}).widened_to(kLine).within(packed);
+        if (lines.empty()) continue;
+        multiply({matrix.row(row) + start, matrix.stride, 1, panels + (lines.begin - column) * kDepthChunk,
+                  kDepthChunk * kLine, kLine,
+                  out + (row - tile.rows.begin) * tile.stride + (lines.begin - tile.columns.begin),
                   tile.stride, depth, start > 0},
-                 rows.end - row, strip.size());
+                 patch.size(), lines.size());
       }
     }
   }
@@ -117,8 +118,8 @@ double apply_kernel(const PooledRows& pooled, const Kernel kernel, Tile& tile) {
     const Range partners = pooled.partners({row, row + 1}).within(tile.columns);
     const Range paired = partners.empty() ? Range{0, 0} : Range{partners.begin - first, partners.end - first};
     const Range computed = paired.widened_to(kLanes);
-    std::fill(pulls, pulls + computed.begin, 0.0f);
-    std::fill(pulls + computed.end, pulls + tile.columns.size(), 0.0f);
+    std::fill(pulls, pulls + paired.begin, 0.0f);
+    std::fill(pulls + paired.end, pulls + tile.columns.size(), 0.0f);
     std::fill(weights + computed.begin, weights + paired.begin, 0.0f);
     std::fill(weights + paired.end, weights + computed.end, 0.0f);
     if (tile.rows.begin == first) weights[row - first] = 0;
@@ -189,13 +190,16 @@ void add_pulled_rows(const PooledRows& pooled, const Tile& tile, Side side, floa
 
   for (int64_t column = 0; column < padded_width; column += kStripColumns) {
     const int64_t columns = std::min(padded_width - column, int64_t{kStripColumns});
-    for (int64_t index = 0; index < count; ++index) {
-      const Range patch = patches[index], sources = sources_of[index];
-      const float* pulls =
-          tile.pulls + (patch.begin - own.begin) * own_step + (sources.begin - others.begin) * other_step;
-      multiply({pulls, own_step, other_step, pooled.features.row(sources.begin) + column, kLine, stride,
-                sums + patch.begin * stride + column, stride, sources.size(), true},
-               patch.size(), columns);
+    for (int64_t first = others.begin; first < others.end; first += kSourceChunk) {
+      for (int64_t index = 0; index < count; ++index) {
+        const Range patch = patches[index], sources = sources_of[index].within({first, first + kSourceChunk});
+        if (sources.empty()) continue;
+        const float* pulls =
+            tile.pulls + (patch.begin - own.begin) * own_step + (sources.begin - others.begin) * other_step;
+        multiply({pulls, own_step, other_step, pooled.features.row(sources.begin) + column, kLine, stride,
+                  sums + patch.begin * stride + column, stride, sources.size(), true},
+                 patch.size(), columns);
+      }
     }
   }
 }

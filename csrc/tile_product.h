@@ -72,6 +72,12 @@ inline void multiply_rows(const Product& product, int64_t columns) {
   for (; column + kPatchColumns <= columns; column += kPatchColumns) {
     multiply_patch<Rows, kVectors>(product, column);
   }
+  if constexpr (kPatchColumns > 2 * kLine) {
+    if (column + 2 * kLine <= columns) {
+      multiply_patch<Rows, 2 * kLine / kLanes>(product, column);
+      column += 2 * kLine;
+    }
+  }
   if constexpr (kPatchColumns > kLine) {
     for (; column < columns; column += kLine) multiply_patch<Rows, kLine / kLanes>(product, column);
   }
