@@ -132,7 +132,19 @@ class ModuleBackbone(Backbone):
     def chunks(self, inputs: Tensor, from_state: bool = False) -> tuple[Tensor, ...]:
         if self.reference or from_state:  # from a state, each part would cost a blank image
             return (inputs,)
+        if inputs.is_cpu and not torch.compiler.is_compiling() and self._takes_channels_last:
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
         return in_chunks(inputs, _VALUES_A_PIXEL * self.input_shape[1] * self.input_shape[2])
+
+    @cached_property
+    def _takes_channels_last(self) -> bool:
+        """It spares a CPU reordering the activations at each convolution, but a `view` of them may fail."""
+        if sum(weight.ndim == 4 for weight in self.parameters()) < 2:  # one is a patch embedding
+            return False
+        images = self._probe(2)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), suppress(RuntimeError):
+            return agree(self.embed(images.contiguous(memory_format=torch.channels_last)), self.embed(images))
+        return False
 
     def embed(self, inputs: Tensor, from_state: bool = False) -> Tensor:
         with self._recomputing():
@@ -151,7 +163,7 @@ class ModuleBackbone(Backbone):
 
         with self._first_trained.register_forward_pre_hook(stop), suppress(_ReachedError):
             self.module(images)
-        return states[0]
+        return states[0].contiguous()
 
     @property
     def state_shape(self) -> tuple[int, ...] | None:

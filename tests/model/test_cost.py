@@ -38,6 +38,21 @@ def test_chunks_change_neither_outputs_nor_gradients(backbone, monkeypatch, kind
     assert len(model.backbone.chunks(images)) == 1
 
 
+class Viewed(torch.nn.Sequential):
+    def forward(self, images):
+        return super().forward(images).view(len(images), -1)
+
+
+@pytest.mark.parametrize(("kind", "last"), [(torch.nn.Sequential, True), (Viewed, False)])
+def test_convolutions_get_channels_last_if_they_can_take_it(kind, last):
+    module, images = kind(torch.nn.Conv2d(3, 4, 3), torch.nn.Conv2d(4, 2, 3)), torch.randn(3, 3, 8, 8)
+    backbone = ModuleBackbone(module, Architecture("two convolutions"), [], (3, 8, 8), 32)
+    with torch.autocast("cpu", torch.bfloat16):  # whose rounding must not decide it
+        (chunk,) = backbone.chunks(images)
+    assert chunk.is_contiguous(memory_format=torch.channels_last) == last
+    torch.testing.assert_close(backbone.embed(chunk), module(images).flatten(1))
+
+
 def test_a_convolution_counts_once_for_each_position():
     backbone = resnet(224)
     assert backbone.training_flops() == pytest.approx(6 * 1.814e9, rel=0.01)  # torchvision's figure, in MACs
