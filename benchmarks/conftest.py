@@ -3,7 +3,7 @@
 A benchmark checks its values first. Then it calls `compare` once, or measures for itself and calls `record`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ import torch
 from benchmarks.harness.machine import OtherLoad, hardware_name, software_versions
 from benchmarks.harness.results import RESULTS_FOLDER, Row, save_rows
 from benchmarks.harness.tables import tables_by_hardware
-from benchmarks.harness.timing import Call, finished, median_seconds, warm_up
+from benchmarks.harness.timing import Call, in_turns
 
 _ROWS = pytest.StashKey[list[Row]]()
+_TURNS = 7
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -65,18 +66,21 @@ def record(request: pytest.FixtureRequest, benchmark: Any) -> Callable[..., Row]
 def compare(benchmark: Any, record: Callable[..., Row]) -> Callable[..., Row]:
     """`compare(ours, theirs, device=, table=, case=, baseline=, goal=)` records two calls' median times.
 
-    `rounds` fixes the number of calls and skips the warm-up, for calls that take long.
+    `theirs` may map names to several forms. The fastest is then the baseline, and the note has the others.
     """
 
     def compare_calls(
-        ours: Call, theirs: Call | None, *, device: torch.device, rounds: int | None = None, **fields: Any
+        ours: Call, theirs: Call | Mapping[str, Call], *, device: torch.device, **fields: Any
     ) -> Row:
         if benchmark.disabled:
             pytest.skip("the values agree, and timing is disabled")
-        their_seconds = None if theirs is None else median_seconds(finished(theirs, device), rounds)
-        ours = finished(ours, device)
-        benchmark.pedantic(ours, rounds=rounds or warm_up(ours))
-        return record(device=device, ours=benchmark.stats.stats.median, theirs=their_seconds, **fields)
+        peers = theirs if isinstance(theirs, Mapping) else {fields["baseline"]: theirs}
+        seconds = in_turns({"ours": ours, **peers}, device, _TURNS)
+        fastest, *others = sorted(peers, key=seconds.__getitem__)
+        if others:
+            slower = (f"{name} {seconds[name] * 1000:,.3g} ms" for name in others)
+            fields["note"] = "; ".join([fastest, *slower])
+        return record(device=device, ours=seconds["ours"], theirs=seconds[fastest], **fields)
 
     return compare_calls
 

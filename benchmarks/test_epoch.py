@@ -1,7 +1,4 @@
-"""One adaptation epoch with every block training, on random weights and generated photographs.
-
-A GPU runs ViT-B at 224. A CPU runs a model small enough to finish, through the same code.
-"""
+"""An adaptation epoch and a step, with every block training, on random weights and generated photographs."""
 
 import copy
 import itertools
@@ -15,7 +12,6 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from torch.utils.flop_counter import FlopCounterMode
 
 from audoformer.data.image_set import ImageSet
 from audoformer.data.loaders import dali_installed, open_loader
@@ -23,6 +19,7 @@ from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.sampling import centre_crops, even_batches
 from audoformer.methods.audoformer import AudoFormerMethod
 from audoformer.model.architecture import Architecture
+from audoformer.model.heap import keeping_freed_memory
 from audoformer.model.network import AudoFormer
 from audoformer.model.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
@@ -31,14 +28,12 @@ from audoformer.runtime.distributed import World
 from audoformer.settings import resolve
 from audoformer.training.placing import open_feed
 from audoformer.training.prepare import prepare_training
+from benchmarks.harness.arithmetic import beside_the_product_rate, counted_flops
 from benchmarks.harness.memory import can_measure_memory, peak_mib
-from benchmarks.harness.timing import finished, median_seconds
+from benchmarks.harness.timing import finished, in_turns, median_seconds
 from benchmarks.timm_baseline import TimmTrainer
 
 BATCH = 64
-ROUNDS = 3
-# Every side runs the ADM in each step, as the paper does, so that all do the same work.
-PAPERS_STEP = {"adm_loss": True, "pseudo_labels": "centroids", "class_shares": "equal", "refit": False}
 
 
 @dataclass(frozen=True)
@@ -52,16 +47,14 @@ class Scale:
         return f"{self.images:,} images, {self.name} at {self.image_size}, batch {BATCH}"
 
 
-SCALES = {
-    "cuda": Scale("ViT-B", "vit_base_patch16_224", 224, 24 * BATCH),
-    "cpu": Scale("ViT-Ti", "vit_tiny_patch16_224", 96, 3 * BATCH),
-}
+VIT_B = partial(Scale, "ViT-B", "vit_base_patch16_224", 224)
+# A CPU's epoch is of a model small enough to finish, through the same code.
+SCALES = {"cuda": VIT_B(24 * BATCH), "cpu": Scale("ViT-Ti", "vit_tiny_patch16_224", 96, 3 * BATCH)}
 
 
-@pytest.fixture
-def case(device, tmp_path):
-    device, scale, random = hardware.choose_device(device.type), SCALES[device.type], np.random.default_rng(0)
-    paths = [tmp_path / f"{number}.jpg" for number in range(scale.images)]
+def model_and_images(scale, folder):
+    """The model has the form of a published classifier: no neck and no ADM."""
+    random, paths = np.random.default_rng(0), [folder / f"{number}.jpg" for number in range(scale.images)]
     for path in paths:  # 300 pixels square, as Office-31's amazon is
         Image.fromarray(random.integers(0, 256, (20, 20, 3), dtype=np.uint8)).resize((300, 300)).save(path)
     torch.manual_seed(0)
@@ -69,86 +62,74 @@ def case(device, tmp_path):
     preprocessing = Preprocessing(scale.image_size, (0.5,) * 3, (0.5,) * 3)
     classes = [str(number) for number in range(31)]
     vit = timm.create_model(architecture.name, num_classes=0, **architecture.arguments)
-    model = AudoFormer(ViTBackbone(vit, architecture, 0.99), preprocessing, classes, adm=True)
-    return device, scale, model, paths
+    return AudoFormer(ViTBackbone(vit, architecture, 0.99), preprocessing, classes, neck=False), paths
+
+
+@pytest.fixture
+def case(device, tmp_path):
+    scale = SCALES[device.type]
+    return hardware.choose_device(device.type), scale, *model_and_images(scale, tmp_path)
 
 
 class Ours:
     def __init__(self, model, paths, device, **chosen):
-        method = AudoFormerMethod(copy.deepcopy(model), resolve(PAPERS_STEP | chosen), device, len(paths))
-        self.lines, self.epochs = [], itertools.count()
+        method = AudoFormerMethod(copy.deepcopy(model), resolve(chosen), device, len(paths))
+        self.device, self.lines, self.epochs = device, [], itertools.count()
         place = (World(device), Reporter(quiet=True))
         images = ImageSet(paths, [], torch.full((len(paths),), -1), model.classes, list(range(len(paths))))
         self.loop, _ = prepare_training(method, open_feed(method, images, *place), *place, self.lines.append)
         self.loop.start()
-        self.first_logits = self.loop.before.logits
 
     def epoch(self):
-        list(self.loop.epoch(next(self.epochs)))
+        with keeping_freed_memory(self.device):
+            list(self.loop.epoch(next(self.epochs)))
 
-    def latest(self, figure):
-        return statistics.median([line[figure] for line in self.lines if figure in line][-ROUNDS:])
-
-
-def epoch_seconds(trainer, device, rounds=ROUNDS):
-    trainer.epoch()  # compiles, and starts the workers
-    return median_seconds(finished(trainer.epoch, device), rounds)
-
-
-def step_flops(model, size, device):
-    model = copy.deepcopy(model).to(device)
-    model.adm.eval().requires_grad_(False)
-    with FlopCounterMode(display=False) as counter:
-        model.encode(torch.zeros(2, 3, size, size, device=device), False, None).sum().backward()
-    return counter.get_total_flops() * BATCH / 2
-
-
-def product_rate(device, dtype):
-    side = 8192 if device.type == "cuda" else 2048
-    matrix = torch.randn(side, side, device=device, dtype=dtype)
-    return 2 * side**3 / median_seconds(finished(lambda: matrix @ matrix, device))
+    def median(self, figure):
+        """Of the epochs after the first, if there are any."""
+        figures = [line[figure] for line in self.lines if figure in line]
+        return statistics.median(figures[1:] or figures)
 
 
 def test_an_epoch(case, record):
     device, scale, model, paths = case
     on_gpu = device.type == "cuda"
     dtype = hardware.DTYPES[hardware.choose_precision("auto", device)]
-    reference = Ours(model, paths, device, reference=True)
-    expected = reference.first_logits
-    close = {"rtol": 0, "atol": (1e-3 if dtype == torch.float32 else 5e-2) * expected.abs().max().item()}
-    reference_seconds = epoch_seconds(reference, device, 1 if on_gpu else ROUNDS)
-    del reference
+    # Without live banks, we pay for the same labelling pass as the peers.
+    forms = {"eager": False} | ({"compiled": True} if on_gpu else {})
+    ours = {name: Ours(model, paths, device, live_banks=False, compile=on) for name, on in forms.items()}
+    peers = {
+        name: TimmTrainer(copy.deepcopy(model), paths, resolve({}), device, dtype, compiled)
+        for name, compiled in (("eager timm", False), ("compiled timm", True))
+    }
+    expected = peers["eager timm"].observe().logits
+    for trainer in ours.values():
+        error = (trainer.loop.before.logits - expected).abs().max() / expected.abs().max()
+        assert error < (1e-3 if dtype == torch.float32 else 5e-2)
+    seconds = in_turns({name: trainer.epoch for name, trainer in (ours | peers).items()}, device)
+    for name, peer in itertools.product(ours, peers):
+        record(
+            device=device,
+            table="epoch",
+            case=f"{scale}, {name}",
+            ours=seconds[name],
+            baseline=peer,
+            theirs=seconds[peer],
+            goal=1.4 if name == "compiled" else None,
+        )
 
-    def record_epoch(name, baseline, their_seconds, goal):
-        row = {"ours": seconds[name], "baseline": baseline, "theirs": their_seconds}
-        goal = goal if on_gpu and name == "compiled" else None
-        record(device=device, table="epoch", case=f"{scale}, {name}", goal=goal, **row)
 
-    hopper, seconds = on_gpu and torch.cuda.get_device_capability(device) >= (9, 0), {}
-    for name in ("eager", "compiled"):
-        ours = Ours(model, paths, device, compile=name == "compiled")
-        torch.testing.assert_close(ours.first_logits, expected, **close)
-        seconds[name] = epoch_seconds(ours, device)
-        record_epoch(name, "`--reference`", reference_seconds, 5 if hopper else 3.5)
-
-    flops, rate = step_flops(model, scale.image_size, device), product_rate(device, dtype)
-    step = {"device": device, "table": "step", "case": f"a compiled step, {scale.name} at {scale.image_size}"}
-    record(
-        **step,
-        ours=BATCH / ours.latest("images_per_second"),
-        baseline="torch's matrix-product rate",
-        theirs=flops / rate,
-        goal=0.6 if on_gpu else None,
-        note=f"{flops / 1e9:,.0f} GFLOP; the rate is {rate / 1e9:,.0f} GFLOPS",
-    )
-    record(**step, ours=100 * ours.latest("data_wait"), unit="% waiting for data", limit=2)
-    del ours
-
-    peer = TimmTrainer(copy.deepcopy(model), paths, resolve(PAPERS_STEP), device, dtype)
-    torch.testing.assert_close(peer.observe().logits, expected, **close)
-    timm_seconds = epoch_seconds(peer, device)
-    for name in seconds:
-        record_epoch(name, "timm, autocast and `torch.compile`", timm_seconds, 1.4)
+def test_steps_beside_the_product_rate(device, record, tmp_path):
+    device, on_gpu = hardware.choose_device(device.type), device.type == "cuda"
+    precision, (steps, batch) = hardware.choose_precision("auto", device), (24, BATCH) if on_gpu else (1, 26)
+    model, paths = model_and_images(VIT_B(steps * batch), tmp_path)
+    ours = Ours(model, paths, device, batch_size=batch, compile=on_gpu)
+    image = torch.zeros(1, 3, 224, 224)
+    flops = len(paths) * counted_flops(lambda: model.encode(image, False, None).sum().backward())
+    with keeping_freed_memory(device):  # as in a run, from one epoch to the next
+        row = beside_the_product_rate(ours.epoch, flops, device, hardware.DTYPES[precision])
+    row["note"] += f"; {ours.median('data_wait'):.1%} waiting for data"
+    case = f"training on {len(paths):,} images, batch {batch}, {precision}"
+    record(device=device, table="rate", case=case, goal=0.75, **row)
 
 
 def test_the_loaders(case, record):
@@ -186,10 +167,16 @@ def test_memory_with_gradient_checkpointing(case, record):
     for checkpointed in (True, False):
         trainer = Ours(model, paths[:BATCH], device, compile=False, grad_checkpoint=checkpointed)
         peaks.append(peak_mib(trainer.epoch, device))
-        losses.append(trainer.latest("loss"))
+        losses.append(trainer.median("loss"))
         del trainer
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
-    case = f"memory of a step with `--grad-checkpoint`, {scale.name} at {scale.image_size}"
+    case = f"a step with `--grad-checkpoint`, {scale.name} at {scale.image_size}"
     record(
-        device=device, table="step", case=case, ours=peaks[0], baseline="without", theirs=peaks[1], unit="MiB"
+        device=device,
+        table="step-memory",
+        case=case,
+        ours=peaks[0],
+        baseline="without",
+        theirs=peaks[1],
+        unit="MiB",
     )

@@ -1,9 +1,10 @@
-"""`knn_vote` on the back end that `auto` takes, against the other one, on fp32 rows of width 256."""
+"""`knn_search` beside a full matrix, and `knn_vote`'s two back ends, on fp32 rows of width 256."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from audoformer_kernels import knn_vote
+from audoformer_kernels import knn_search, knn_vote
 from audoformer_kernels.knn import resolve_backend
 from benchmarks.harness.memory import can_measure_memory, peak_mib
 
@@ -24,10 +25,32 @@ def assert_same_votes(labels, queries, *bank):
     assert (labels[sample] != knn_vote(queries[sample], *bank, backend="reference")).float().mean() < 0.005
 
 
+@pytest.mark.parametrize(("queries", "rows"), [(64, 4_400), (64, 55_000), (10_000, 10_000)])
+def test_search_beside_a_full_matrix(compare, record, device, queries, rows):
+    """As NRC and AaD search: the queries are in a bank of unit rows, and each drops its own, the nearest."""
+    bank = F.normalize(random_problem(0, rows, 1, device)[1])
+    own = torch.arange(queries, device=device)
+    features = 3 * bank[own]
+
+    def ours():
+        return knn_search(features, bank, 5, exclude=own)
+
+    def theirs():
+        return [part[:, 1:] for part in (F.normalize(features) @ bank.T).topk(6)]
+
+    torch.testing.assert_close(ours()[0], theirs()[0])
+    assert (ours()[1] != theirs()[1]).float().mean() < 0.005
+    case = f"`knn_search`, {queries:,} queries on {rows:,} rows"
+    row = {"device": device, "table": "knn", "case": case, "baseline": "a full matrix and `topk`"}
+    compare(ours, theirs, **row)
+    if queries == rows and can_measure_memory(device):
+        record(**row, ours=peak_mib(ours, device), theirs=peak_mib(theirs, device), unit="MiB")
+
+
 @pytest.mark.parametrize(
-    ("name", "queries", "rows", "classes"), [("Office-Home", 900, 3500, 65), ("VisDA-C", 11000, 44000, 12)]
+    ("queries", "rows", "classes"), [(900, 3500, 65), (11000, 44000, 12)], ids=["Office-Home", "VisDA-C"]
 )
-def test_tiled_torch_and_faiss(compare, device, name, queries, rows, classes):
+def test_tiled_torch_and_faiss(compare, device, queries, rows, classes):
     try:
         resolve_backend(device, "faiss")
     except (ImportError, ValueError) as error:
@@ -42,7 +65,7 @@ def test_tiled_torch_and_faiss(compare, device, name, queries, rows, classes):
         lambda: knn_vote(*problem, backend=other),
         device=device,
         table="knn",
-        case=f"{name}: {queries:,} queries on {rows:,} rows",
+        case=f"`knn_vote`, {queries:,} queries on {rows:,} rows",
         baseline=NAMES[other],
         note=f"`auto` takes {NAMES[chosen]}",
     )
@@ -59,7 +82,7 @@ def test_memory_at_a_million_rows(record, device):
         lambda: votes.append(knn_vote(queries, bank, labels, classes, backend="torch")), device
     )
     assert torch.equal(votes[0], expected)
-    case = "1,000 queries on 1,000,000 rows"
+    case = "`knn_vote`, 1,000 queries on 1,000,000 rows"
     record(
         device=device,
         table="knn",

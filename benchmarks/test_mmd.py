@@ -1,23 +1,20 @@
 """The MMD, forward plus backward, on fp32 rows of width 256."""
 
-import statistics
 import time
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
-from threadpoolctl import threadpool_limits
 
 from audoformer_kernels import cmk_mmd, mk_mmd
 from audoformer_kernels.mmd import resolve_backend
 from benchmarks import mmd_baselines as baselines
+from benchmarks.harness.arithmetic import beside_the_product_rate
 from benchmarks.harness.memory import can_measure_memory, peak_mib
-from benchmarks.harness.timing import finished, median_seconds, warm_up
+from benchmarks.harness.timing import finished
 
 WIDTH = 256
 CLASSES = 65
-TURNS = 7
 
 
 @pytest.fixture(autouse=True)
@@ -56,31 +53,14 @@ def compiled(form):
 
 
 @pytest.fixture
-def against_the_fastest(record, benchmark, device):
-    """All take turns, a stretch of calls each, so that a change in the machine's speed meets every one."""
-
-    def compare(case, ours, peers, goal):
+def against_the_fastest(compare, device):
+    def check_and_compare(case, ours, peers, goal):
         for theirs in peers.values():
             assert_same(ours(), theirs())
-        if benchmark.disabled:
-            pytest.skip("the values agree, and timing is disabled")
-        calls = {name: finished(call, device) for name, call in {"ours": ours, **peers}.items()}
-        rounds = {name: max(warm_up(call) // (2 * TURNS), 1) for name, call in calls.items()}
-        turns = [{name: median_seconds(calls[name], rounds[name]) for name in calls} for _ in range(TURNS)]
-        seconds = {name: statistics.median(turn[name] for turn in turns) for name in calls}
-        fastest, *others = sorted(peers, key=seconds.get)
-        record(
-            device=device,
-            table="mmd",
-            case=case,
-            ours=seconds["ours"],
-            baseline="the fastest PyTorch form",
-            theirs=seconds[fastest],
-            goal=goal,
-            note="; ".join([fastest, *(f"{name} {seconds[name] * 1000:,.3g} ms" for name in others)]),
-        )
+        baseline = "the fastest PyTorch form"
+        compare(ours, peers, device=device, table="mmd", case=case, baseline=baseline, goal=goal)
 
-    return compare
+    return check_and_compare
 
 
 @pytest.mark.parametrize(("rows", "goal"), [(64, 3), (640, None), (4096, 3)])
@@ -141,38 +121,16 @@ def test_against_keops(compare, device):
     compare(ours, theirs, device=device, table="mmd", case=case, baseline=f"KeOps {pykeops.__version__}")
 
 
-def best_matmul_rate(device):
-    """The fastest library's name, and its fp32 FLOPS."""
-    size = 8192 if device.type == "cuda" else 3072
-    a, out = torch.randn(size, size, device=device), torch.empty(size, size, device=device)
-    b = torch.randn_like(a)
-    seconds = {"torch": median_seconds(finished(lambda: torch.mm(a, b, out=out), device))}
-    if device.type == "cpu":
-        with threadpool_limits(torch.get_num_threads()):
-            seconds["NumPy"] = median_seconds(lambda: np.matmul(a.numpy(), b.numpy(), out=out.numpy()))
-    best = min(seconds, key=seconds.get)
-    return best, 2 * size**3 / seconds[best]
-
-
-def test_share_of_the_best_matmul_rate(record, device):
+def test_beside_the_product_rate(record, device):
     rows = 4096
     x, y = random_rows(rows, rows, device)
     ours = step(mk_mmd, x, y)
     assert_same(ours(), step(lambda x, y: mk_mmd(x, y, backend="reference"), x, y)())
     # Each unordered pair needs one dot product, and a multiple of each row added to the other's gradient.
     operations = (2 * rows) ** 2 // 2 * 3 * 2 * WIDTH
-    seconds = median_seconds(finished(ours, device))
-    library, rate = best_matmul_rate(device)
-    record(
-        device=device,
-        table="mmd-rate",
-        case=f"`mk_mmd`, {rows:,} + {rows:,} rows, {operations / 1e9:.1f} GFLOP",
-        ours=seconds,
-        baseline="the best fp32 matrix-product rate",
-        theirs=operations / rate,
-        goal=0.6 if device.type == "cpu" else None,
-        note=f"{operations / seconds / 1e9:,.0f} GFLOPS; {library} reaches {rate / 1e9:,.0f}",
-    )
+    row = beside_the_product_rate(ours, operations, device, torch.float32)
+    goal = 0.6 if device.type == "cpu" else None
+    record(device=device, table="rate", case=f"`mk_mmd`, {rows:,} + {rows:,} rows", goal=goal, **row)
 
 
 @pytest.mark.parametrize(("rows", "limit"), [(20000, 400), (40960, None)])

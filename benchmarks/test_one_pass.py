@@ -1,16 +1,11 @@
 """`adapt` as a whole process, beside a plain `transformers` loop that only classifies the same images."""
 
-import os
-import subprocess
-import sys
-import time
-from pathlib import Path
-
 import pytest
 import torch
 
-ROOT = Path(__file__).parent.parent
-OFFICE31 = Path(os.environ.get("OFFICE31", ROOT.parent / "shared" / "data" / "office31"))
+from benchmarks.harness.timing import timed_python
+from benchmarks.photographs import OFFICE31, SHARED_CLASSES, needs_office31, shared_webcam
+
 MODEL = "google/vit-base-patch16-224"
 IMAGES = 300
 PLAIN_LOOP = """
@@ -28,26 +23,14 @@ with torch.inference_mode():
         print(*model(**processor(images, return_tensors="pt")).logits.argmax(dim=1).tolist())
 """
 
-pytestmark = [
-    pytest.mark.pretrained,
-    pytest.mark.skipif(not OFFICE31.is_dir(), reason="set OFFICE31 to the Office-31 folder"),
-]
-
-
-def timed(*arguments):
-    start = time.perf_counter()
-    output = subprocess.run([sys.executable, *map(str, arguments)], check=True, stdout=subprocess.PIPE).stdout
-    return time.perf_counter() - start, output
+pytestmark = [pytest.mark.pretrained, needs_office31]
 
 
 def test_what_each_kind_of_evidence_costs(record, tmp_path):
     """Each run's own `seconds`, which leave out Python's start and the loading of the model."""
     import audoformer
 
-    paths = sorted((OFFICE31 / "webcam").rglob("*.jpg"))
-    classes = ROOT / "docs" / "office31-classes.txt"
-    shared = {line.partition(": ")[2] for line in classes.read_text().splitlines()}
-    paths = [path for path in paths if path.parent.name in shared][::4]
+    paths = shared_webcam()[::4]
     (labels := tmp_path / "labels.txt").write_text("".join(f"{p} {p.parent.name}\n" for p in paths[::4][:30]))
     guide = {"guide": "google/siglip-base-patch16-224", "cache_dir": tmp_path / "cache"}
     cases = {
@@ -60,7 +43,7 @@ def test_what_each_kind_of_evidence_costs(record, tmp_path):
     }
     usual = {
         "model": "timm/resnet18.a1_in1k",
-        "classes": classes,
+        "classes": SHARED_CLASSES,
         "data": paths,
         "epochs": 0,
         "device": "cpu",
@@ -86,11 +69,11 @@ def test_adapt_beside_a_loop_that_only_classifies(record, tmp_path, monkeypatch)
     model = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
     paths = sorted((OFFICE31 / "webcam").rglob("*.jpg"))[::2][:IMAGES]
     (listed := tmp_path / "images.txt").write_text("".join(f"{path}\n" for path in paths))
-    their_seconds, output = timed("-c", PLAIN_LOOP, model, listed)
+    their_seconds, output = timed_python("-c", PLAIN_LOOP, model, listed)
     for flags, most in (("--epochs 0", 1.1), ("--train-blocks 2", 1.8)):
         out = tmp_path / flags
         adapt = ("-m", "audoformer", "adapt", "--model", model, "--data", listed, "--out", out)
-        seconds, _ = timed(*adapt, "--precision", "fp32", *flags.split())
+        seconds, _ = timed_python(*adapt, "--precision", "fp32", *flags.split())
         # The loop's processor resizes with torchvision and ours with Pillow, which can turn a near tie.
         same = load_file(out / "analysis.safetensors")["predicted_before"] == list(map(int, output.split()))
         assert same.mean() > 0.98

@@ -1,75 +1,45 @@
-"""Adaptation as a careful researcher writes it: timm, hooks, autocast, `torch.compile` and a DataLoader.
+"""An adaptation epoch as a careful researcher writes it: timm, autocast, a fused optimiser and a DataLoader.
 
-It borrows our losses and labelling, fused MMD included, which only makes it harder to beat.
+It borrows our losses and labelling, fused MMD included, so that both sides do the same work.
 """
 
 import os
 from functools import partial
 
 import torch
-from PIL import Image
-from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from audoformer.core.outputs import Outputs
 from audoformer.methods.audoformer import AudoFormerMethod
 from audoformer.methods.shared.base import Step
+from benchmarks.shot_on_timm import Images
 
 
-class Images(Dataset):
-    def __init__(self, paths, preprocessing, augment):
-        size = preprocessing.image_size
-        crop = [transforms.RandomCrop(size), transforms.RandomHorizontalFlip()]
-        self.paths = paths
-        self.transform = transforms.Compose(
-            [
-                transforms.Resize((size * 8 // 7,) * 2),
-                *(crop if augment else [transforms.CenterCrop(size)]),
-                transforms.ToTensor(),
-                transforms.Normalize(preprocessing.mean, preprocessing.std),
-            ]
-        )
-
-    def __len__(self):
-        return len(self.paths)
-
-    def __getitem__(self, index):
-        return self.transform(Image.open(self.paths[index]).convert("RGB")), index
-
-
-class Hooked(nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-        self.branches = []
-        for block in model.backbone.vit.blocks[model.backbone.first_captured :]:
-            block.ls1.register_forward_hook(lambda _, __, branch: self.branches.append(branch))
-
-    def forward(self, images):
-        vit, decay = self.model.backbone.vit, self.model.backbone.decay
-        pooled = vit(images)
-        attention = 0
-        for branch in self.branches:
-            attention = decay * attention + (1 - decay) * branch.float()
-        attention = attention[:, vit.num_prefix_tokens :] / (1 - decay ** len(self.branches))
-        self.branches.clear()
-        features = self.model.neck(pooled)
-        auxiliary = self.model.adm(attention.transpose(1, 2).unflatten(2, vit.patch_embed.grid_size))
-        return tuple(part.float() for part in (features, self.model.classifier(features), *auxiliary, pooled))
+def transform(preprocessing, augment):
+    size = preprocessing.image_size
+    crop = [transforms.RandomCrop(size), transforms.RandomHorizontalFlip()]
+    return transforms.Compose(
+        [
+            transforms.Resize((size * 8 // 7,) * 2),
+            *(crop if augment else [transforms.CenterCrop(size)]),
+            transforms.ToTensor(),
+            transforms.Normalize(preprocessing.mean, preprocessing.std),
+        ]
+    )
 
 
 class TimmTrainer:
-    def __init__(self, model, paths, settings, device, dtype):
+    def __init__(self, model, paths, settings, device, dtype, compiled):
         self.model, self.device, self.dtype = model.to(device), device, dtype
         self.method = AudoFormerMethod(model, settings, device, len(paths))
-        for module in self.method.frozen():
-            module.requires_grad_(False)
-        self.forward = torch.compile(Hooked(model))
+        model.classifier.requires_grad_(False)
+        vit = model.backbone.vit
+        self.vit = torch.compile(vit) if compiled else vit
         workers = min(12, os.cpu_count()) if device.type == "cuda" else 0
         self.training, self.labelling = (
             DataLoader(
-                Images(paths, model.preprocessing, augment),
+                Images(paths, transform(model.preprocessing, augment)),
                 settings.batch_size,
                 shuffle=augment,
                 num_workers=workers,
@@ -78,29 +48,29 @@ class TimmTrainer:
             )
             for augment in (True, False)
         )
-        backbone_rate = settings.lr * settings.backbone_lr_scale
-        groups = [
-            {"params": model.neck.parameters()},
-            {"params": model.backbone.parameters(), "lr": backbone_rate},
-        ]
         self.optimiser = torch.optim.SGD(
-            groups, settings.lr, settings.momentum, weight_decay=settings.weight_decay, nesterov=True
+            vit.parameters(),
+            settings.lr * settings.backbone_lr_scale,
+            settings.momentum,
+            weight_decay=settings.weight_decay,
+            nesterov=True,
+            fused=True,
         )
 
     def outputs(self, images):
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            return Outputs(*self.forward(images.to(self.device, non_blocking=True)))
+            embeddings = self.vit(images.to(self.device, non_blocking=True)).float()
+        return Outputs(*self.model.classify(embeddings), None, None, embeddings)
 
     @torch.no_grad()
     def observe(self):
         self.model.eval()
-        return Outputs(
-            *map(torch.cat, zip(*(self.outputs(images) for images, _ in self.labelling), strict=True))
-        )
+        embeddings = torch.cat([self.outputs(images).embeddings for images, _ in self.labelling])
+        return Outputs(*self.model.classify(embeddings), None, None, embeddings)
 
     def epoch(self):
         self.method.refresh(0, self.observe)
-        self.model.train().adm.eval()
+        self.model.train()
         for images, indices in self.training:
             indices = indices.to(self.device, non_blocking=True)
             losses = self.method.losses(Step(indices, 0.0, partial(self.outputs, images), None))

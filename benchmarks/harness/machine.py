@@ -13,8 +13,8 @@ import torch
 def hardware_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    parts = [_processor_name(), torch.backends.cpu.get_cpu_capability(), f"{torch.get_num_threads()} threads"]
-    return ", ".join(parts)
+    threads = "1 thread" if torch.get_num_threads() == 1 else f"{torch.get_num_threads()} threads"
+    return ", ".join([_processor_name(), torch.backends.cpu.get_cpu_capability(), threads])
 
 
 def software_versions(device: torch.device) -> str:

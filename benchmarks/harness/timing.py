@@ -1,8 +1,10 @@
 """Times a call. Ours and the baseline get the same warm-up, the same time budget and the same statistic."""
 
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -38,6 +40,21 @@ def warm_up(call: Call) -> int:
 def median_seconds(call: Call, rounds: int | None = None) -> float:
     """Given `rounds`, it does not warm up."""
     return statistics.median(_seconds(call) for _ in range(rounds or warm_up(call)))
+
+
+def in_turns(calls: Mapping[str, Call], device: torch.device, turns: int = FEWEST_ROUNDS) -> dict[str, float]:
+    """Each call's median. They take turns, a stretch each, so that a drift in speed meets all alike."""
+    calls = {name: finished(call, device) for name, call in calls.items()}
+    stretch = {name: max(warm_up(call) // (2 * turns), 1) for name, call in calls.items()}
+    times = [{name: median_seconds(calls[name], stretch[name]) for name in calls} for _ in range(turns)]
+    return {name: statistics.median(turn[name] for turn in times) for name in calls}
+
+
+def timed_python(*arguments: object) -> tuple[float, bytes]:
+    """The seconds from a new process's start to its exit, and what it printed."""
+    start = time.perf_counter()
+    output = subprocess.run([sys.executable, *map(str, arguments)], check=True, stdout=subprocess.PIPE).stdout
+    return time.perf_counter() - start, output
 
 
 def _seconds(call: Call) -> float:

@@ -1,0 +1,39 @@
+"""How much arithmetic a call does, and how fast the machine can do it."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from .timing import Call, in_turns
+
+
+def counted_flops(call: Call) -> int:
+    """Of the products that it really takes. The counter does not know a CPU's fused attention."""
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        call()
+    return counter.get_total_flops()
+
+
+def beside_the_product_rate(
+    call: Call, flops: int, device: torch.device, dtype: torch.dtype
+) -> dict[str, Any]:
+    """A row's fields. The rate is the faster library's, on one large product that takes turns with `call`."""
+    side = 8192 if device.type == "cuda" else 3840  # on a CPU, a power of two is slower
+    left, right, out = torch.randn(3, side, side, device=device, dtype=dtype)
+    products: dict[str, Call] = {"torch": partial(torch.mm, left, right, out=out)}
+    if device.type == "cpu" and dtype == torch.float32:  # torch's MKL is slow on AMD's processors
+        products["NumPy"] = partial(np.matmul, left.numpy(), right.numpy(), out=out.numpy())
+    with threadpool_limits(torch.get_num_threads()):
+        seconds = in_turns({"call": call, **products}, device)
+    rate = 2 * side**3 / min(seconds[name] for name in products)
+    return {
+        "ours": seconds["call"],
+        "baseline": "the matrix-product rate",
+        "theirs": flops / rate,
+        "note": f"{flops / 1e9:,.0f} GFLOP; the rate is {rate / 1e9:,.0f} GFLOPS",
+    }

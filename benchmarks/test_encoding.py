@@ -1,0 +1,166 @@
+"""The encoding pass of ViT-B at 224: beside other runtimes, and in int8."""
+
+import copy
+import time
+from functools import partial
+
+import pytest
+import timm
+import torch
+from PIL import Image
+
+import audoformer
+from audoformer.data.preprocessing import Preprocessing
+from audoformer.encoders.guides import open_guide
+from audoformer.model.architecture import Architecture
+from audoformer.model.network import AudoFormer
+from audoformer.model.vit_backbone import ViTBackbone
+from audoformer.reporting import Reporter
+from audoformer.runtime import hardware
+from audoformer.runtime.distributed import World
+from audoformer.settings import Settings
+from audoformer.training.runner import Runner
+from benchmarks.harness.arithmetic import beside_the_product_rate, counted_flops
+from benchmarks.harness.timing import in_turns
+from benchmarks.photographs import PACS, SHARED_CLASSES, needs_office31, needs_pacs, shared_webcam
+
+VIT_B = "vit_base_patch16_224"
+IMAGES = {"cpu": 16, "cuda": 1024}
+# On a CPU, larger batches fault their pages in and are slower.
+PEERS_BATCH = {"cpu": 8, "cuda": 64}
+CPU = torch.device("cpu")
+
+
+class TensorFeed:
+    """Pixels that are ready, so that no side pays for decoding."""
+
+    gives_state, settings = False, Settings()
+
+    def __init__(self, images):
+        self.images = images
+
+    def inputs(self, batches, epoch):
+        return (self.images[indices] for indices in batches)
+
+
+def our_pass(model, images, precision):
+    model.adm_use = "never"
+    runner = Runner(model.eval(), TensorFeed(images), World(images.device), precision)
+    return lambda: runner.observe(torch.arange(len(images)), Reporter(quiet=True))
+
+
+def in_onnx_runtime(vit, batch, folder):
+    import onnxruntime
+
+    torch.onnx.export(vit, (batch,), folder / "vit.onnx", input_names=["images"], verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(folder / "vit.onnx", options, ["CPUExecutionProvider"])
+    return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+
+
+def random_case(device):
+    """A timm ViT-B, our model on a copy of it, and images."""
+    torch.manual_seed(0)
+    vit = timm.create_model(VIT_B, num_classes=0).eval().to(device)
+    backbone = ViTBackbone(copy.deepcopy(vit), Architecture(VIT_B), Settings.attention_decay)
+    model = AudoFormer(backbone, Preprocessing(224, (0.5,) * 3, (0.5,) * 3), ["a", "b"], neck=False)
+    return vit, model.to(device), torch.randn(IMAGES[device.type], 3, 224, 224, device=device)
+
+
+def test_the_pass_beside_other_runtimes(record, device, tmp_path):
+    device = hardware.choose_device(device.type)
+    precision, size = hardware.choose_precision("auto", device), PEERS_BATCH[device.type]
+    vit, model, images = random_case(device)
+
+    @torch.no_grad()
+    @torch._inductor.config.patch(freezing=True)
+    def their_pass(encode):
+        with hardware.autocast(device, precision):
+            return torch.cat([encode(batch).float() for batch in images.split(size)])
+
+    peers = {"eager timm": vit, "compiled timm": torch.compile(copy.deepcopy(vit))}
+    if device.type == "cpu":
+        pytest.importorskip("onnxscript")
+        peers["ONNX Runtime, fp32"] = in_onnx_runtime(vit, images[:size], tmp_path)
+    ours, outputs = our_pass(model, images, precision), {}
+    calls = {"ours": lambda: ours().embeddings} | {name: partial(their_pass, f) for name, f in peers.items()}
+    seconds = in_turns(
+        {name: lambda name=name: outputs.update({name: calls[name]()}) for name in calls}, device
+    )
+
+    row = {"device": device, "table": "encoding", "ours": seconds["ours"]}
+    row["case"] = f"{len(images):,} images, {precision}"
+    for name in peers:
+        error = (outputs[name] - outputs["ours"]).norm() / outputs["ours"].norm()
+        assert error < (1e-4 if precision == "fp32" else 5e-2)
+        record(**row, baseline=name, theirs=seconds[name], goal=1)
+
+
+def test_the_pass_beside_the_product_rate(record, device):
+    device = hardware.choose_device(device.type)
+    precision, (_, model, images) = hardware.choose_precision("auto", device), random_case(device)
+    flops = len(images) * counted_flops(lambda: model.encode(images[:1], False, None))
+    row = beside_the_product_rate(
+        our_pass(model, images, precision), flops, device, hardware.DTYPES[precision]
+    )
+    record(
+        device=device, table="rate", case=f"a pass over {len(images):,} images, {precision}", goal=0.75, **row
+    )
+
+
+def vit_on_webcam():
+    model = audoformer.load("google/vit-base-patch16-224", classes=SHARED_CLASSES)
+    return (
+        "ViT-B",
+        "webcam images",
+        model,
+        shared_webcam()[::2],
+        model.classes,
+        lambda outputs: outputs.logits,
+    )
+
+
+def siglip_on_sketches():
+    paths = sorted((PACS / "sketch").rglob("*.jpg"))[::2]
+    classes = sorted({path.parent.name for path in paths})
+    guide = open_guide("google/siglip-base-patch16-224", classes, None)
+
+    def logits_of(outputs):
+        return guide.evidence(outputs.embeddings)["guide_logits"]
+
+    return "SigLIP", "sketches", guide.network, paths, classes, logits_of
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize(
+    "task",
+    [pytest.param(vit_on_webcam, marks=needs_office31), pytest.param(siglip_on_sketches, marks=needs_pacs)],
+)
+def test_int8_beside_fp32(record, task):
+    name, kind, model, paths, classes, logits_of = task()
+    images = torch.stack([model.preprocess(Image.open(path).convert("RGB")) for path in paths])
+    labels = torch.tensor([classes.index(path.parent.name) for path in paths])
+    seconds, predicted = {}, {}
+    for precision in ("int8", "fp32"):
+        start = time.perf_counter()
+        outputs = our_pass(model, images, precision)()
+        seconds[precision] = time.perf_counter() - start
+        logits = logits_of(outputs)
+        adapted = torch.as_tensor(audoformer.Adapter().fit(outputs.embeddings, logits).labels_)
+        predicted[precision] = torch.stack([logits.argmax(dim=1), adapted])
+    ours, exact = (100 * (predicted[precision] == labels).float().mean(dim=1) for precision in predicted)
+    changed = (predicted["int8"] != predicted["fp32"]).sum(dim=1)
+    record(
+        device=CPU,
+        table="int8",
+        case=f"{name}, {len(paths)} {kind}",
+        ours=seconds["int8"],
+        baseline="our fp32 pass",
+        theirs=seconds["fp32"],
+        goal=1.5,
+        note="; ".join(
+            f"{moment} {ours[at]:.1f}% against {exact[at]:.1f}%, {changed[at]} labels differ"
+            for at, moment in enumerate(("unadapted", "adapted"))
+        ),
+    )
