@@ -15,13 +15,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import nn
 
+from audoformer.data.checking import Reading
 from audoformer.data.digits import write_digits
-from audoformer.data.image_set import ImageSet, Labels, Reading, locations_in, open_images
+from audoformer.data.image_set import ImageSet, Labels, locations_in, open_images
 from audoformer.destination import Destination
 from audoformer.errors import InputError
 from audoformer.methods import choose, refuse_ignored, without_ignored
 from audoformer.model.network import AudoFormer
-from audoformer.processes import is_writer
+from audoformer.processes import IN_EVERY_PROCESS, is_writer
 from audoformer.reporting import Reporter
 from audoformer.reports.checking import Check, check_run, draw_more
 from audoformer.reports.stored_run import StoredRun, finished_folder
@@ -42,7 +43,7 @@ from audoformer.runs.recognising import RUN, holds_run
 from audoformer.runs.results import Summary
 from audoformer.runs.scores import Scores, score
 from audoformer.runs.storage import CONFIG, load_model
-from audoformer.runtime.checks import check_machine, explaining_failures
+from audoformer.runtime.checks import check_machine, running
 from audoformer.runtime.distributed import World
 from audoformer.settings import DEMO, given, names_for, resolve
 from audoformer.stages.adaptation import AdaptationStage
@@ -432,20 +433,22 @@ def _classifying(
 ) -> Iterator[tuple[ImageSet, Iterator[Prediction]]]:
     """The images, and their predictions in the listed order, computed a batch at a time."""
     chosen = choose(settings, None, "predict")
-    check_machine(resolve(chosen))
-    network, resolved = open_model(model, chosen)
     reporter = Reporter(quiet)
+    device = check_machine(resolve(chosen), reporter)
+    # A script may well classify in one of its processes alone.
+    world = World.join(device) if IN_EVERY_PROCESS.get() else World(device)
+    network, resolved = open_model(model, chosen)
     for warning in network.warnings:
         reporter.warn(warning)
 
     def rows(images: ImageSet) -> Iterator[Prediction]:
         order = iter(images.listed_order)
-        for outputs in classify_images(network, images, images.listed_order, resolved, reporter):
+        for outputs in classify_images(network, images, images.listed_order, resolved, reporter, world):
             yield from prediction_rows(
                 images, list(islice(order, len(outputs.logits))), decide(network, outputs)
             )
 
-    with reporter.showing_bars(), explaining_failures():
-        reading = Reading(lambda: network.preprocessing)
+    with reporter.showing_bars(), running(resolved):
+        reading = Reading(lambda: network.preprocessing, peers=world.peers)
         images = open_images(data, network.classes, resolved.skip_bad, reporter, labels, reading)
         yield images, rows(images)

@@ -3,8 +3,22 @@
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+IN_EVERY_PROCESS = ContextVar("IN_EVERY_PROCESS", default=False)
+
+
+@contextmanager
+def in_every_process() -> Iterator[None]:
+    """Promises that all the processes make the calls within, so that they can share the work."""
+    token = IN_EVERY_PROCESS.set(True)
+    try:
+        yield
+    finally:
+        IN_EVERY_PROCESS.reset(token)
 
 
 def is_writer() -> bool:
@@ -18,6 +32,12 @@ def is_writer() -> bool:
 
 def processes_here() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def usable_cores() -> int:
+    """This process's share of the machine's. Only Linux says which of them it may use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(cores // processes_here(), 1)
 
 
 def processes_in_all() -> int:

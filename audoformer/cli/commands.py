@@ -28,6 +28,7 @@ from audoformer.cli.options import (
     path_option,
     with_settings,
 )
+from audoformer.processes import in_every_process
 from audoformer.settings import DEMO
 
 app = typer.Typer(
@@ -121,6 +122,7 @@ def adapt(
 
 @app.command(cls=Command)
 @with_settings("predict", defaults=FROM_THE_MODEL)
+@in_every_process()
 def evaluate(
     model: Model,
     data: SeveralLabelled,
@@ -137,6 +139,7 @@ def evaluate(
 
 @app.command(cls=Command)
 @with_settings("predict", defaults=FROM_THE_MODEL)
+@in_every_process()
 def predict(
     model: Model,
     data: SeveralImages,
@@ -190,7 +193,7 @@ def check(
 
 @app.command(cls=Command)
 def doctor(
-    device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = "auto",
+    device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
 ) -> None:
     """Say which back ends will run on this machine, and why the others will not."""
     print("Running a small case on each back end...", file=sys.stderr)

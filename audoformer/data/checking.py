@@ -1,24 +1,30 @@
 """Read every image before any work starts, so that all the bad ones are named at once."""
 
 import hashlib
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from PIL import Image, UnidentifiedImageError
 
-from audoformer.data.datasets import ITEM_DIGEST, pixel_digest
+from audoformer.data.datasets import ITEM_DIGEST, DatasetItem, pixel_digest
 from audoformer.data.decoding import MAX_PIXELS, Source, opened
 from audoformer.data.deep_pixels import DOUBT
+from audoformer.data.peers import ALONE, Peers
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError, some_of
 from audoformer.reporting import Reporter
 
 _TOO_LARGE = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels"
 _FILES_IN_FLIGHT = 256
+_PROBLEMS_NAMED = 20
+_PROBES = 4  # a dataset's items have no names, so the processes compare the pictures of a few
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -42,41 +48,68 @@ def are_files(sources: Sequence[Source]) -> bool:
     return all(isinstance(source, Path) for source in sources)
 
 
+@dataclass(frozen=True)
+class Reading:
+    """How images are read."""
+
+    model: Callable[[], Preprocessing] | None = None
+    """The model's preprocessing, which a dataset's tensors may have been through."""
+    keep: Sequence[Preprocessing] = ()
+    """The pictures are kept in these forms, if all fit `budget` bytes, so that none is decoded twice."""
+    budget: int = 0
+    digest_of: Callable[[Image.Image], bytes] = pixel_digest
+    peers: Peers = ALONE
+    """The processes that share the files out among them."""
+    known: dict[Source, "_Finding"] = field(default_factory=dict)
+    """Files that were examined already, as those of --labels are before the target's."""
+
+
+class _Finding(NamedTuple):
+    digest: bytes = b""
+    problem: str | None = None
+    doubt: str | None = None
+    label: str | int | None = None
+    """With `pixels`, what reading a dataset's item has shown of it."""
+    pixels: int = 0
+
+
 def readable_in_content_order(
     sources: Sequence[Source],
     skip_bad: bool,
     reporter: Reporter,
     squares: Squares | None = None,
-    digest_of: Callable[[Image.Image], bytes] = pixel_digest,
+    reading: Reading | None = None,
 ) -> list[tuple[bytes, int]]:
     """A digest of each readable image, and its position, sorted by the digest. `squares` get the pictures.
 
     Paths carry labels. Training on this order is what makes its result independent of them.
     """
-
-    doubts: dict[str, list[str]] = {}
-
-    def examine(position: int) -> bytes | str:
-        rows = {how: whole[position] for how, whole in (squares or {}).items()}
-        return _digest_or_problem(sources[position], rows, digest_of, doubts)
-
     good, problems = [], []
+    doubts: dict[str, list[str]] = {}
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        outcomes = map_files(examine, range(len(sources)), are_files(sources))
-        for position, outcome in enumerate(reporter.track(outcomes, "Reading images", len(sources))):
-            if isinstance(outcome, bytes):
-                good.append((outcome, position))
-            else:
-                problems.append(f"{sources[position]}: {outcome}")
+        findings = _findings(sources, squares or {}, reading or Reading(), reporter)
+    for position, (source, found) in enumerate(zip(sources, findings, strict=True)):
+        if found.problem is None:
+            good.append((found.digest, position))
+        else:
+            problems.append(f"{source}: {found.problem}")
+        if found.doubt:
+            doubts.setdefault(found.doubt, []).append(str(source))
+        if isinstance(source, DatasetItem):
+            source.label, source.pixels = found.label, found.pixels
+    rest = len(problems) - _PROBLEMS_NAMED
+    named = "".join(
+        f"\n  {line}" for line in problems[:_PROBLEMS_NAMED] + [f"and {rest:,} more"] * (rest > 0)
+    )
     if not good:
-        raise InputError(f"None of the {len(sources):,} images can be read:\n  " + "\n  ".join(problems[:20]))
+        raise InputError(f"None of the {len(sources):,} images can be read:{named}")
     if problems and not skip_bad:
-        raise InputError(
-            f"{len(problems):,} of {len(sources):,} images cannot be read (--skip-bad leaves them out):\n  "
-            + "\n  ".join(problems)
-        )
-    for problem in problems:
+        count = f"{len(problems):,} of {len(sources):,}"
+        raise InputError(f"{count} images cannot be read (--skip-bad leaves them out):{named}")
+    for problem in problems[:_PROBLEMS_NAMED]:
         reporter.warn(f"Skipped {problem}")
+    if rest > 0:
+        reporter.warn(f"Skipped {rest:,} more images that cannot be read, {len(problems):,} in all.")
     for doubt, names in sorted(doubts.items()):
         reporter.warn(f"{len(names):,} images {doubt}: {some_of(sorted(names), 3)}.")
     return sorted(good)
@@ -87,31 +120,59 @@ def content_digest(path: Path) -> bytes:
         return hashlib.file_digest(file, "sha256").digest()
 
 
-def _digest_or_problem(
-    source: Source, rows: Squares, digest_of: Callable[[Image.Image], bytes], doubts: dict[str, list[str]]
-) -> bytes | str:
-    def keep(picture: Image.Image) -> None:
-        if DOUBT in picture.info:
-            doubts.setdefault(picture.info[DOUBT], []).append(str(source))
-        for how, row in rows.items():
-            row[:] = how.square(picture)
+def _findings(
+    sources: Sequence[Source], squares: Squares, reading: Reading, reporter: Reporter
+) -> list[_Finding]:
+    """Each process examines its share, and gets all the findings and all the pictures."""
 
+    def examine(position: int) -> _Finding:
+        source, rows = sources[position], {how: whole[position] for how, whole in squares.items()}
+        known = reading.known.get(source)
+        return known if known and not rows else _examine(source, rows, reading.digest_of, known)
+
+    peers = reading.peers if reading.peers.size > 1 and _listed_alike(sources, reading) else ALONE
+    own = peers.own(len(sources))
+    found = peers.merge(
+        list(reporter.track(map_files(examine, own, are_files(sources)), "Reading images", len(own)))
+    )
+    for whole in squares.values():
+        peers.complete(torch.from_numpy(whole))
+    reading.known.update(pair for pair in zip(sources, found, strict=True) if isinstance(pair[0], Path))
+    return found
+
+
+def _listed_alike(sources: Sequence[Source], reading: Reading) -> bool:
+    """Whether a position means one image to all the processes, though machines may mount it elsewhere."""
+    paths = [str(source) for source in sources if isinstance(source, Path)]
+    root = len(os.path.commonprefix(paths))  # noqa: RUF071 (commonpath refuses paths on two drives)
+    items = [source for source in sources if not isinstance(source, Path)]
+    probes = [_examine(item, {}, pixel_digest).digest for item in items[:: len(items) // _PROBES + 1]]
+    listing = repr(([path[root:] for path in paths], len(items), probes)).encode()
+    return len(set(reading.peers.collect(hashlib.sha256(listing).digest()))) == 1
+
+
+def _examine(
+    source: Source, rows: Squares, digest_of: Callable[[Image.Image], bytes], known: _Finding | None = None
+) -> _Finding:
     try:
-        if not isinstance(source, Path):
-            keep(picture := source.picture())
-            return digest_of(picture)
         with opened(source) as image:
-            if not rows:
+            if isinstance(source, Path) and not rows:
                 image.draft(None, (1, 1))  # a JPEG shows its damage at an eighth of the size too
             image.load()
-            keep(image)
-            if ITEM_DIGEST in image.info:
-                return bytes.fromhex(image.info[ITEM_DIGEST])
-        return content_digest(source)
+            for how, row in rows.items():
+                row[:] = how.square(image)
+            doubt, stands_for = image.info.get(DOUBT), image.info.get(ITEM_DIGEST)
+            if not isinstance(source, Path):
+                label = getattr(source, "label", None)
+                return _Finding(digest_of(image), None, doubt, label, image.width * image.height)
+        return known or _Finding(
+            bytes.fromhex(stands_for) if stands_for else content_digest(source), None, doubt
+        )
     except Image.DecompressionBombError:
-        return _TOO_LARGE
+        problem = _TOO_LARGE
     except UnidentifiedImageError:
         is_heic = str(source).lower().endswith((".heic", ".heif"))
-        return "HEIC is not supported; convert it to JPEG" if is_heic else "empty, or not an image"
+        problem = "HEIC is not supported; convert it to JPEG" if is_heic else "empty, or not an image"
     except Exception as error:  # Pillow's decoders raise many types for a damaged file
-        return getattr(error, "strerror", None) or str(error)
+        problem = getattr(error, "strerror", None) or str(error)
+    return _Finding(problem=problem, label=getattr(source, "label", None))

@@ -34,6 +34,8 @@ class DatasetItem:
         self._preprocessing = preprocessing
         self.label: str | int | None = None
         """Known once the picture has been read."""
+        self.pixels = 0
+        """Known once it has been checked."""
 
     def __str__(self) -> str:
         return f"Item {self.index} of the dataset"

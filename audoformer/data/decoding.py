@@ -17,7 +17,7 @@ from audoformer.data.deep_pixels import DOUBT, STRIP_PIXELS
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 MAX_PIXELS = 100_000_000
 # Pillow holds a pixel in four bytes, so this is one of the largest pictures, or six from a good camera.
-_BYTES_AT_ONCE = 600_000_000
+BYTES_AT_ONCE = 600_000_000
 _TAG = ExifTags.Base
 
 
@@ -42,7 +42,7 @@ class _Gate:
             raise Image.DecompressionBombError(f"larger than the limit of {MAX_PIXELS // 10**6} megapixels")
         size = pixels * bytes_each
         with self._changed:
-            self._changed.wait_for(lambda: not self._held or self._held + size <= _BYTES_AT_ONCE)
+            self._changed.wait_for(lambda: not self._held or self._held + size <= BYTES_AT_ONCE)
             self._held += size
         try:
             yield

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from audoformer.data.checking import readable_in_content_order
+from audoformer.data.checking import Reading, readable_in_content_order
 from audoformer.data.classes import CANNOT_TELL, NO_CLASS, UNLABELLED, doubt_of_order, label_indices
 from audoformer.data.datasets import dataset_items
 from audoformer.data.decoding import Source
 from audoformer.data.entries import Entry, class_key
-from audoformer.data.image_set import ImageSet, Reading, locations_in
+from audoformer.data.image_set import ImageSet, locations_in
 from audoformer.data.listing import list_images
 from audoformer.errors import InputError, some_of
 from audoformer.reporting import Reporter
@@ -40,7 +40,7 @@ def read_given_labels(
     else:
         assert reading.model is not None
         sources = list(items := dataset_items(labelled, reading.model))
-    readable = readable_in_content_order(sources, skip_bad, reporter) if sources else []
+    readable = readable_in_content_order(sources, skip_bad, reporter, None, reading) if sources else []
     if not locations:
         groups = [[Entry(Path(str(item.index)), item.label) for item in items]]
     indices = [at for group in groups if group for at in label_indices(group, classes, Reporter(quiet=True))]

@@ -2,19 +2,18 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from audoformer.data.checking import readable_in_content_order
+from audoformer.data.checking import Reading, readable_in_content_order
 from audoformer.data.classes import UNLABELLED, label_indices, source_classes
-from audoformer.data.datasets import DatasetItem, dataset_items, pixel_digest
+from audoformer.data.datasets import DatasetItem, dataset_items
 from audoformer.data.decoding import Source
 from audoformer.data.entries import Entry
 from audoformer.data.listing import list_images
@@ -30,18 +29,6 @@ class Decoded(NamedTuple):
     """[listed images, side, side, 3] bytes."""
     rows: Tensor
     """Where each image of the set is in them."""
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How images are read."""
-
-    model: Callable[[], Preprocessing] | None = None
-    """The model's preprocessing, which a dataset's tensors may have been through."""
-    keep: Sequence[Preprocessing] = ()
-    """The pictures are kept in these forms, if all fit `budget` bytes, so that none is decoded twice."""
-    budget: int = 0
-    digest_of: Callable[[Image.Image], bytes] = pixel_digest
 
 
 @dataclass(frozen=True)
@@ -118,14 +105,20 @@ def open_images(
     listed = set(sources)
     sources += [source for source in further if source not in listed]
     fit = len(sources) * sum(3 * how.side**2 for how in reading.keep) <= reading.budget
+    fit = all(reading.peers.collect(fit))
     squares = {how: np.empty((len(sources), how.side, how.side, 3), np.uint8) for how in reading.keep if fit}
-    readable = readable_in_content_order(sources, skip_bad, reporter, squares, reading.digest_of)
+    readable = readable_in_content_order(sources, skip_bad, reporter, squares, reading)
     if not locations:
         classes, indices = named([[Entry(Path(str(item.index)), item.label) for item in items]])
     assert classes is not None
     own = {content for content, at in readable if at < len(indices)}
     readable = [(content, at) for content, at in readable if at < len(indices) or content not in own]
     order = [at for _, at in readable]
+    copies = len(readable) - len({content for content, _ in readable})
+    if labels == "optional" and 2 * copies > len(readable):
+        reporter.warn(
+            f"{copies:,} of the {len(readable):,} images are copies of others, and tell nothing new."
+        )
     found = torch.tensor(indices + [UNLABELLED] * (len(sources) - len(indices)))[order]
     if is_source and (empty := sorted(set(range(len(classes))) - set(found.tolist()))):
         raise InputError(

@@ -48,9 +48,10 @@ class Preprocessing:
         return self.side - self.image_size
 
     @property
-    def is_plain_squash(self) -> bool:
-        special = self.keep_aspect or self.round_crop or self.library or len(self.mean) == 1
-        return not special and self.interpolation == "bilinear"
+    def is_plain_resize(self) -> bool:
+        """Whether it only resizes and crops a colour picture, with a filter that DALI has too."""
+        usual = self.interpolation in ("bilinear", "bicubic", "lanczos")
+        return usual and self.library is None and len(self.mean) == 3
 
     def by_library(self, name: str, config: Mapping[str, Any]) -> "Preprocessing":
         library = json.dumps({"name": name, "config": config})

@@ -19,7 +19,7 @@ from audoformer.reporting import Reporter
 from audoformer.reports import plots, saliency
 from audoformer.runs.inputs import input_files
 from audoformer.runs.opening import open_model
-from audoformer.runtime.checks import check_machine, explaining_failures
+from audoformer.runtime.checks import check_machine, running
 from audoformer.settings import choose, resolve
 from audoformer.stages.idle import warn_of_idle
 from audoformer.training.inference import classify_images
@@ -56,7 +56,7 @@ def figure(
         why = f"on `figure {kind}`, which runs its few images as one batch in fp32"
         warn_of_idle(dict.fromkeys(("batch_size", "precision", "loader"), why), chosen, reporter)
     resolved = resolve(chosen)
-    device = check_machine(resolved)
+    device = check_machine(resolved, reporter)
     networks = {str(model): open_model(model, chosen)[0] for model in models}
     titles = ["/".join(Path(name).parts[-2:]) for name in networks]
     classes = next(iter(networks.values())).classes
@@ -68,7 +68,7 @@ def figure(
         Destination(file.parent, plots.FIGURE, read, reporter, overwrite).require([file.name])
         return images, list(range(len(images)))[:count]
 
-    with reporter.showing_bars(), explaining_failures():
+    with reporter.showing_bars(), running(resolved):
         target, shown = sample(data)
         if kind == "tsne":
             sets, panels = [(target, shown), *([sample(source)] if source else [])], []

@@ -79,4 +79,4 @@ class SourceTraining(Method):
         return figures
 
     def _accuracy(self, logits: Tensor) -> float:
-        return 100 * (logits.argmax(dim=1) == self._labels[self.eval_indices]).double().mean().item()
+        return 100 * (logits.argmax(dim=1) == self._labels[self.eval_indices]).cpu().double().mean().item()

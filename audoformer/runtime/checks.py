@@ -8,15 +8,23 @@ from contextlib import contextmanager
 import torch
 
 from audoformer.data.loaders import require_loader
-from audoformer.errors import InputError, TrainingError, first_line
+from audoformer.errors import InputError, TrainingError
+from audoformer.reporting import Reporter
 from audoformer.runtime import hardware
 from audoformer.settings import Settings
 from audoformer_kernels import knn
 
+# As PyTorch's allocators, cuBLAS, cuDNN, nvJPEG and DALI put it.
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|not enough memory|can(no|')t allocate|alloc(ation|ator)?[_ ]fail", re.IGNORECASE
+)
 
-def check_machine(settings: Settings) -> torch.device:
+
+def check_machine(settings: Settings, reporter: Reporter) -> torch.device:
     """The device, once everything that was asked for by name is known to run on it."""
     device = hardware.choose_device(settings.device)
+    for doubt in hardware.doubts(settings.device, device):
+        reporter.warn(doubt)
     hardware.choose_precision(settings.precision, device)
     if settings.precision == "int8" and settings.compile:
         raise InputError("--precision int8 cannot go with --compile.")
@@ -32,17 +40,16 @@ def check_machine(settings: Settings) -> torch.device:
 
 
 @contextmanager
-def explaining_failures() -> Iterator[None]:
-    """Turn the failures that a flag can avoid into a message that names it."""
+def running(settings: Settings) -> Iterator[None]:
+    """Keeps to the precision, and turns the failures that a flag can avoid into a message that names it."""
     try:
-        yield
+        with hardware.true_fp32(settings):
+            yield
     except (RuntimeError, MemoryError) as error:
         exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if exhausted or re.search("out of memory|can't allocate memory", str(error)):
+        if exhausted or _OUT_OF_MEMORY.search(str(error)):
             raise TrainingError(
                 "Out of memory. A smaller --batch-size lowers the need. In training, so do "
                 "--grad-checkpoint, --train-blocks 2, a smaller --image-size and --cache-gib 0."
             ) from error
-        if isinstance(error, torch._dynamo.exc.TorchDynamoException):
-            raise TrainingError(f"torch.compile failed ({first_line(error)}). Use --no-compile.") from error
         raise

@@ -1,15 +1,20 @@
 """The processes that share a run. A run without `torchrun` is a world of one."""
 
 import atexit
-import functools
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from audoformer.data.peers import Peers, host_group
 from audoformer.processes import processes_in_all
+
+# Fewer images than this leave a card idle, and without gradients they take little memory.
+_IMAGES_THAT_FILL_A_CARD = 64
+_WAIT_FOR_THE_SLOWEST = timedelta(minutes=5)
 
 
 @dataclass(frozen=True)
@@ -23,14 +28,22 @@ class World:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if processes_in_all() > 1 and not dist.is_initialized():
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
             atexit.register(dist.destroy_process_group)
         return cls(device, dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls(device)
+
+    @property
+    def peers(self) -> Peers:
+        return Peers(self.rank, self.size)
 
     def share(self, indices: Tensor, rows: int) -> tuple[Tensor, Tensor]:
         """This process's `rows` of a batch, padded with repeats, and which of them are real."""
         positions = torch.arange(self.rank * rows, (self.rank + 1) * rows)
         return indices[positions % len(indices)], positions < len(indices)
+
+    def pass_size(self, batch_size: int) -> int:
+        """Images at a time in a pass without training, whose result does not depend on it."""
+        return max(batch_size, min(batch_size, _IMAGES_THAT_FILL_A_CARD) * self.size)
 
     def gather(self, rows: Tensor) -> Tensor:
         """Every process's rows, in order, for a loss that each then computes in full."""
@@ -44,13 +57,16 @@ class World:
         if self.size == 1:
             return value
         values = torch.tensor([value])
-        dist.all_reduce(values, dist.ReduceOp.MIN, _host_group())
+        dist.all_reduce(values, dist.ReduceOp.MIN, host_group())
         return int(values)
 
-
-@functools.cache
-def _host_group() -> Any:
-    return dist.new_group(backend="gloo")
+    def all_arrive(self) -> bool:
+        """Whether the other processes come to this call too."""
+        try:
+            dist.monitored_barrier(host_group(), _WAIT_FOR_THE_SLOWEST)
+        except RuntimeError:
+            return False
+        return True
 
 
 class _Gather(torch.autograd.Function):

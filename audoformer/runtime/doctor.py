@@ -1,6 +1,11 @@
 """Which back ends will run on this machine, and why the others will not."""
 
 import math
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,6 +20,7 @@ from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import first_line
 from audoformer.reporting import Reporter
 from audoformer.runtime import hardware
+from audoformer.runtime.cards import card_problem
 from audoformer.settings import Settings
 from audoformer_kernels import augment, ema_norm, knn, knn_vote, mk_mmd, mmd
 
@@ -29,22 +35,32 @@ class Finding(NamedTuple):
 
 
 def diagnose(device_name: str) -> list[Finding]:
-    """Runs a small case on each back end."""
+    """Runs a small case on each back end but the compiler."""
     device = hardware.choose_device(device_name)
     return [*_machine(device), *_ops(device), *_loaders(device), _compiler(device)]
 
 
 def _machine(device: torch.device) -> Iterator[Finding]:
     precision = hardware.choose_precision("auto", device)
+    if sys.platform == "win32":
+        yield Finding("system", "windows", USED, "untested")
     if device.type == "cuda":
         yield Finding("device", str(device), USED, torch.cuda.get_device_name(device))
         capability = "{}.{}".format(*torch.cuda.get_device_capability(device))
         yield Finding("precision", precision, USED, f"compute capability {capability}")
         return
+    if device.type == "mps":
+        yield Finding("device", "mps", USED, "untested")
+        yield Finding("precision", precision, USED)
+        return
     yield Finding("device", "cpu", USED, f"{torch.get_num_threads()} threads")
-    if not torch.cuda.is_available():
+    if problem := card_problem():
+        yield Finding("device", "cuda", UNAVAILABLE, problem)
+    elif not torch.cuda.is_available():
         why = "no GPU or driver was found" if torch.version.cuda else "this PyTorch was built without CUDA"
         yield Finding("device", "cuda", UNAVAILABLE, why)
+    if torch.backends.mps.is_available():
+        yield Finding("device", "mps", AVAILABLE, "with --device mps; untested")
     yield Finding(
         "precision", precision, USED, "" if precision == "bf16" else "bf16 is slower without avx512_bf16"
     )
@@ -90,11 +106,28 @@ def _loaders(device: torch.device) -> Iterator[Finding]:
 
 
 def _compiler(device: torch.device) -> Finding:
-    if problem := _failure(lambda: torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))):
+    """Compiling even one op takes half a minute, so this tries the tools that the compiler would call."""
+    if device.type == "cuda":
+        problem = None if ema_norm.resolve_backend(device) == "triton" else "needs a working Triton"
+    else:
+        problem = _failure(_try_cpp_compiler)
+    if problem:
         return Finding("compile", "inductor", UNAVAILABLE, problem)
     if hardware.should_compile(Settings(), device, flops=math.inf):
-        return Finding("compile", "inductor", USED, "on long runs, with CUDA graphs")
-    return Finding("compile", "inductor", AVAILABLE, "with --compile")
+        return Finding("compile", "inductor", USED, "on long runs, with CUDA graphs; Triton works")
+    return Finding("compile", "inductor", AVAILABLE, "with --compile; its tools are there")
+
+
+def _try_cpp_compiler() -> None:
+    name = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
+    if shutil.which(name) is None:
+        raise OSError(f"needs a C++ compiler, and there is no {name}")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise OSError("needs Python's headers (Python.h)")
+    if sys.platform != "win32":
+        command = [name, "-std=c++20", "-fsyntax-only", "-x", "c++", "-"]
+        if subprocess.run(command, input=b"#include <cstddef>", capture_output=True).returncode:
+            raise OSError(f"{name} cannot compile C++20")
 
 
 def _failure(attempt: Callable[[], object]) -> str | None:

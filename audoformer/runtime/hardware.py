@@ -1,6 +1,9 @@
 """What to run on, and how: the device, the precision, the memory budget and whether to compile."""
 
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +11,8 @@ import torch
 
 from audoformer.errors import InputError
 from audoformer.model.int8 import has_int8_kernels
-from audoformer.processes import processes_here
+from audoformer.processes import processes_here, processes_in_all
+from audoformer.runtime.cards import card_problem
 from audoformer.settings import Settings
 from audoformer_kernels import ema_norm
 
@@ -22,21 +26,44 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def choose_device(name: str) -> torch.device:
+    """`auto` never takes mps, which is untested."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cpu" if card_problem(_local_rank()) or not torch.cuda.is_available() else "cuda"
     kind, _, number = name.partition(":")
     if name == "cpu":
         return torch.device("cpu")
+    if name in ("mps", "mps:0"):
+        if not torch.backends.mps.is_available():
+            raise InputError("--device mps: PyTorch sees no Apple GPU here. Try --device cpu.")
+        if processes_in_all() > 1:
+            raise InputError("Processes cannot share a run on mps. Leave out torchrun, or use --device cpu.")
+        return torch.device("mps", 0)
     if kind != "cuda" or not (name == kind or number.isdecimal()):
-        raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not '{name}'.")
+        raise InputError(f"--device must be auto, cpu, cuda, cuda:N or mps, not '{name}'.")
     if number and processes_here() > 1:
         raise InputError("Under torchrun, use --device cuda, and CUDA_VISIBLE_DEVICES to choose the cards.")
-    index = int(number or os.environ.get("LOCAL_RANK", "0"))
+    index = int(number) if number else _local_rank()
+    if problem := card_problem(index):
+        raise InputError(f"--device {name}: {problem}")
     if index >= (count := torch.cuda.device_count()):
         raise InputError(
             f"--device {name}: PyTorch sees {count or 'no'} CUDA devices here. Try --device cpu."
         )
     return torch.device("cuda", index)
+
+
+def _local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", "0"))
+
+
+def doubts(name: str, device: torch.device) -> Iterator[str]:
+    """What the user should know of the device that `name` led to."""
+    if name == "auto" and device.type == "cpu" and (problem := card_problem(_local_rank())):
+        yield f"Running on the CPU. {problem}"
+    if device.type == "mps":
+        yield "mps is untested. It takes the plain PyTorch paths."
+    if sys.platform == "win32":
+        yield "Windows is untested. It takes the plain PyTorch paths where the fast ones are not installed."
 
 
 def choose_precision(name: str, device: torch.device) -> str:
@@ -47,6 +74,8 @@ def choose_precision(name: str, device: torch.device) -> str:
             raise InputError("--precision fp16 needs a GPU. On a CPU, use bf16 or fp32.")
         # Without the instructions, bf16 is emulated and slower than fp32.
         fastest = "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    elif device.type == "mps":
+        fastest = "fp32"
     else:
         major, _ = torch.cuda.get_device_capability(device)
         fastest = "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
@@ -58,16 +87,45 @@ def autocast(device: torch.device, precision: str) -> Any:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
+@contextmanager
+def true_fp32(settings: Settings) -> Iterator[None]:
+    """Where fp32 was asked for, turn off TF32: cuDNN's convolutions use it by default, and keep 11 bits."""
+    cudnn, products = torch.backends.cudnn, (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    # PyTorch has two sets of switches. Only the newer can always be read, and only the older sets both alike.
+    with ExitStack() as undo:
+        if settings.precision == "fp32":
+            for switch in (*products, cudnn.conv, cudnn.rnn):  # type: ignore[attr-defined]
+                undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+            if cudnn.conv.fp32_precision == "tf32":  # type: ignore[attr-defined]
+                undo.callback(setattr, cudnn, "allow_tf32", True)
+                cudnn.allow_tf32 = False
+                cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"  # type: ignore[attr-defined]
+            if lowered := {switch.fp32_precision for switch in products} & {"tf32", "bf16"}:
+                undo.callback(torch.set_float32_matmul_precision, "medium" if "bf16" in lowered else "high")
+                torch.set_float32_matmul_precision("highest")
+        yield
+
+
 def cache_budget(settings: Settings, device: torch.device) -> int:
     """Bytes that decoded images and cached views may take on the device."""
     if settings.cache_gib is not None:
         return int(settings.cache_gib * 2**30)
     if device.type == "cuda":
         return int(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)) // 3
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdecimal():
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() // 3
+    memory = _physical_memory()
+    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text("ascii").strip()).isdecimal():
         memory = min(memory, int(limit))
     return memory // (3 * processes_here())
+
+
+def _physical_memory() -> int:
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    import psutil  # required on Windows alone
+
+    return int(psutil.virtual_memory().total)
 
 
 def should_compile(settings: Settings, device: torch.device, flops: float) -> bool:

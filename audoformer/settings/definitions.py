@@ -215,7 +215,9 @@ class Settings:
         512, "Method", _ADAPT, "Easy features drawn from the bank for each step's MMD.", at_least=1
     )
 
-    device: str = _setting("auto", "Speed", _ALL, "cpu, cuda or cuda:N; auto takes a GPU if there is one.")
+    device: str = _setting(
+        "auto", "Speed", _ALL, "cpu, cuda, cuda:N or mps (untested); auto takes a CUDA GPU if it can."
+    )
     precision: str = _setting(
         "auto",
         "Speed",

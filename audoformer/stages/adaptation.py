@@ -27,13 +27,13 @@ from audoformer.runs.lineage import Lineage
 from audoformer.runs.predictions import decide
 from audoformer.runs.scores import score
 from audoformer.runs.storage import model_files
-from audoformer.runtime.hardware import cache_budget
 from audoformer.settings import Settings
 from audoformer.stages.classes_draft import suggest_classes
 from audoformer.stages.guidance import guide_evidence
 from audoformer.stages.stage import Outcome, Stage
 from audoformer.stages.target_files import TargetFiles
 from audoformer.training.inference import encode_all
+from audoformer.training.placing import image_budget
 
 
 class AdaptationStage(Stage):
@@ -60,9 +60,7 @@ class AdaptationStage(Stage):
             self.inputs["stated_shares"] = read_shares(settings.class_shares, classes).tolist()
         self._guide = open_guide(settings.guide, classes, settings.prompt) if settings.guide else None
         forms = [preprocessing, *([self._guide.network.preprocessing] if self._guide else [])]
-        budget = cache_budget(settings, self.world.device) * (settings.loader in ("auto", "memory"))
-        # Where views are cached, they get most of the budget.
-        budget //= 4 if settings.epochs and settings.cached_views and settings.train_blocks is not None else 1
+        budget = image_budget(settings, self.world.device) * (settings.loader in ("auto", "memory"))
         reading = replace(self.reading, model=lambda: preprocessing, keep=forms, budget=budget)
         with reporter.showing_bars():
             given = None

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 
 from audoformer.core.outputs import Outputs
+from audoformer.data.checking import Reading
 from audoformer.data.datasets import pixel_digest, png_digest
-from audoformer.data.image_set import ImageSet, Reading
+from audoformer.data.image_set import ImageSet
 from audoformer.errors import InputError
 from audoformer.methods.shared.base import Method
 from audoformer.model.network import AudoFormer
@@ -20,7 +21,7 @@ from audoformer.runs.migrations import FORMAT_VERSION
 from audoformer.runs.results import Summary
 from audoformer.runs.scores import score
 from audoformer.runs.storage import model_digest
-from audoformer.runtime.checks import check_machine, explaining_failures
+from audoformer.runtime.checks import check_machine, running
 from audoformer.runtime.distributed import World
 from audoformer.settings import Job, Settings, deciding, names_for
 from audoformer.stages.idle import idle_settings, warn_of_idle
@@ -51,16 +52,18 @@ class Stage(ABC):
         self.settings = settings
         self.folder = folder
         self.trained = False
-        self.world = World.join(check_machine(settings))
         self.reporter = Reporter(quiet)
+        self.world = World.join(check_machine(settings, self.reporter))
         self.inputs: dict[str, Any] = {"began_as": folder.resumed_version or FORMAT_VERSION}
         """What --resume compares. Work that began in an older format keeps to that format's ways."""
-        self.reading = Reading(digest_of=png_digest if folder.resumed_version == 1 else pixel_digest)
+        digest_of = png_digest if folder.resumed_version == 1 else pixel_digest
+        self.reading = Reading(digest_of=digest_of, peers=self.world.peers)
 
     def opened(self, images: ImageSet) -> None:
         if len(images) < 2 or self.settings.batch_size < 2:
             raise InputError("Training needs at least two images, and a --batch-size of at least 2.")
         self.images = images
+        self.reading.known.clear()
         self._seconds_opening = time.perf_counter() - self._started
 
     def prepare(self, model: AudoFormer, settings: Settings, digest: str | None = None) -> None:
@@ -108,7 +111,7 @@ class Stage(ABC):
         )
         self.folder.start(earlier, self.settings.tensorboard, reporter)
         phases, method = Phases(self.folder, self.inputs, earlier, started, reporter), self._methods[-1]
-        with reporter.showing_bars(), explaining_failures():
+        with reporter.showing_bars(), running(self.settings):
             self.before_training(method)
             feed = open_feed(method, images, world, reporter)
             outcome = self.outcome(method, *phases.run(self._methods, feed, world, self.assess))

@@ -57,7 +57,13 @@ def nested(state: Mapping[str, Tensor], device: torch.device) -> Any:
         key, _, rest = name.partition("/")
         groups.setdefault(key, {})[rest] = tensor
     parts: dict[str, Any] = {
-        key: group[""].to(device) if "" in group else nested(group, device) for key, group in groups.items()
+        key: _placed(group[""], device) if "" in group else nested(group, device)
+        for key, group in groups.items()
     }
     is_outputs = {"features", "logits", "embeddings"} <= parts.keys() <= set(Outputs._fields)
     return Outputs._make(map(parts.get, Outputs._fields)) if is_outputs else parts
+
+
+def _placed(tensor: Tensor, device: torch.device) -> Tensor:
+    # mps has no float64, so such a tensor was on the host when it was saved.
+    return tensor if device.type == "mps" and tensor.dtype == torch.float64 else tensor.to(device)

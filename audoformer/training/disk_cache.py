@@ -1,13 +1,14 @@
 """Tensors on disk that took a pass over the images to compute: cached views, and a guide's embeddings."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from audoformer.data.peers import Peers
 from audoformer.destination import Destination, Kind, State
 from audoformer.reporting import Reporter
 
@@ -18,7 +19,7 @@ _CACHE = Kind("cache", lambda _: State.OURS, unrecorded=lambda _: True)
 
 
 def cache_name(facts: Sequence[object], images: Iterable[bytes], tensors: Iterable[Tensor]) -> str:
-    """A digest of everything that the result depends on. `images` are theirs."""
+    """A digest of everything that the result depends on. `images` are their digests, so no file is read."""
     digest = hashlib.sha256(repr((_VERSION, *facts)).encode())
     for content in images:
         digest.update(content)
@@ -28,25 +29,41 @@ def cache_name(facts: Sequence[object], images: Iterable[bytes], tensors: Iterab
 
 
 class DiskCache:
-    """Nothing depends on its files: one that is missing or damaged is computed again."""
+    """Nothing depends on its files: one that is missing or damaged is computed again.
 
-    def __init__(self, folder: str | Path) -> None:
+    Only the first process names, reads and writes them, so machines need no disk in common.
+    """
+
+    def __init__(self, folder: str | Path, peers: Peers, reporter: Reporter) -> None:
         self._folder = Path(folder).expanduser()
+        self._peers = peers
+        self._reporter = reporter
 
-    def read(self, name: str, into: Tensor) -> bool:
-        try:
-            # A view that has the attention beside the tokens also serves a run that needs only the tokens.
-            stored = load_file(self._folder / f"{name}.safetensors")["state"][:, : into.shape[1]]
-        except (OSError, SafetensorError):
-            return False
-        if stored.shape == into.shape:
-            into.copy_(stored)
-        return stored.shape == into.shape
+    def fill(self, tensor: Tensor, name: Callable[[], str], compute: Callable[[], object]) -> None:
+        """From the disk, or by `compute`, which all the processes then call to fill it together."""
+        file = self._folder / f"{name()}.safetensors" if self._peers.rank == 0 else None
+        if any(self._peers.collect(file is not None and _read(file, tensor))):
+            self._peers.send(tensor, 0)
+            return
+        compute()
+        if file is not None:
+            self._write(file, tensor)
 
-    def write(self, name: str, tensor: Tensor, reporter: Reporter) -> None:
+    def _write(self, file: Path, tensor: Tensor) -> None:
         try:
-            destination = Destination(self._folder, _CACHE, reporter=reporter)
-            with destination.replacing(f"{name}.safetensors") as (partial,):
+            destination = Destination(self._folder, _CACHE, reporter=self._reporter)
+            with destination.replacing(file.name) as (partial,):
                 save_file({"state": tensor}, partial)
         except (OSError, SafetensorError) as error:
-            reporter.warn(f"Cannot keep a cache in {self._folder}: {error}")
+            self._reporter.warn(f"Cannot keep a cache in {self._folder}: {error}")
+
+
+def _read(file: Path, into: Tensor) -> bool:
+    try:
+        # A view that has the attention beside the tokens also serves a run that needs only the tokens.
+        stored = load_file(file)["state"][:, : into.shape[1]]
+    except (OSError, SafetensorError):
+        return False
+    if stored.shape == into.shape:
+        into.copy_(stored)
+    return stored.shape == into.shape

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,7 +14,6 @@ from audoformer.model.backbone import Backbone, joined
 from audoformer.model.heap import keeping_freed_memory
 from audoformer.model.int8 import frozen_layers_in
 from audoformer.model.vit_backbone import ViTBackbone
-from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
 from audoformer.runtime.distributed import World
 from audoformer.runtime.hardware import autocast
@@ -70,16 +70,16 @@ class StateFeed(PixelFeed):
         if held == 0:
             return
         self.cache = self.cache.new_empty((len(self.views), held, *shape))
-        disk = None if self.settings.cache_dir is None else DiskCache(self.settings.cache_dir)
+        folder = self.settings.cache_dir
         for number, (cache, crops) in enumerate(zip(self.cache, self.views, strict=True), 1):
-            name = self._name(crops, digests[:held]) if disk else ""
-            # The processes compute a view together, so either all read it or none does.
-            if disk and world.least(int(disk.read(name, cache))):
-                continue
-            with keeping_freed_memory(world.device):
-                self._compute(cache, crops, reporter, f"Caching view {number} of {len(self.views)}")
-            if disk and is_writer():
-                disk.write(name, cache, reporter)
+            compute = partial(
+                self._compute, cache, crops, reporter, f"Caching view {number} of {len(self.views)}"
+            )
+            if folder is None:
+                compute()
+            else:
+                name = partial(self._name, crops, digests[:held])
+                DiskCache(folder, world.peers, reporter).fill(cache, name, compute)
 
     def _name(self, crops: Crops, digests: Sequence[bytes]) -> str:
         backbone, how = self.backbone, self.loader.preprocessing
@@ -91,13 +91,13 @@ class StateFeed(PixelFeed):
         return cache_name(facts, digests, [*crops, *frozen, *backbone.buffers()])
 
     def _compute(self, cache: Tensor, crops: Crops, reporter: Reporter, description: str) -> None:
-        batches = even_batches(torch.arange(len(cache)), self.settings.batch_size)
+        batches = even_batches(torch.arange(len(cache)), self.world.pass_size(self.settings.batch_size))
         own = [self.world.share(indices, math.ceil(len(indices) / self.world.size))[0] for indices in batches]
         parts = cache.split([len(indices) for indices in batches])
-        for part, images in zip(
-            reporter.track(parts, description), self.loader.load(own, crops), strict=True
-        ):
-            part.copy_(self.world.gather(self._state(images))[: len(part)])
+        loaded = self.loader.load(own, crops)
+        with keeping_freed_memory(self.world.device):
+            for part, images in zip(reporter.track(parts, description), loaded, strict=True):
+                part.copy_(self.world.gather(self._state(images))[: len(part)])
 
     def inputs(self, batches: Sequence[Tensor], epoch: int | None) -> Iterator[Tensor]:
         everyone = torch.arange(len(self.loader.sources))

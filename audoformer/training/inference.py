@@ -24,10 +24,15 @@ def encode_all(
 
 
 def classify_images(
-    model: AudoFormer, images: ImageSet, indices: list[int], settings: Settings, reporter: Reporter
+    model: AudoFormer,
+    images: ImageSet,
+    indices: list[int],
+    settings: Settings,
+    reporter: Reporter,
+    world: World | None = None,
 ) -> Iterator[Outputs]:
-    """A batch at a time, in this process."""
-    world = World(hardware.choose_device(settings.device))
+    """A batch at a time, in this process unless a `world` shares the work."""
+    world = world or World(hardware.choose_device(settings.device))
     return _runner(model, images, settings, world, reporter).outputs(torch.tensor(indices), reporter)
 
 
@@ -36,5 +41,5 @@ def _runner(
 ) -> Runner:
     place(model.eval(), settings, world.device, reporter)
     model.adm_use = "never"
-    feed = PixelFeed(loader_for(model, images, settings, world.device, 0, reporter), settings)
+    feed = PixelFeed(loader_for(model, images, settings, world, reporter), settings)
     return Runner(model, feed, world, hardware.choose_precision(settings.precision, world.device))

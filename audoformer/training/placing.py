@@ -32,14 +32,21 @@ def open_feed(method: Method, images: ImageSet, world: World, reporter: Reporter
             "--cache-dir stays empty: views are cached only with --train-blocks, and not by shot++."
         )
     budget = hardware.cache_budget(settings, device)
-    # A cached view saves far more time per byte than a decoded image, so views get most of the budget.
-    loader = loader_for(model, images, settings, device, budget // 4 if views else budget, reporter)
+    loader = loader_for(model, images, settings, world, reporter, image_budget(settings, device, views))
     if not views:
         return PixelFeed(loader, settings)
     precision = hardware.choose_precision(settings.precision, device)
     feed = StateFeed(loader, settings, views, backbone, world, precision)
     feed.fill(budget - loader.held_bytes, images.digests, reporter)
     return feed
+
+
+def image_budget(settings: Settings, device: torch.device, views: int | None = None) -> int:
+    """The part of the cache budget for decoded images. Until the `views` are known, the settings tell."""
+    if views is None:
+        views = min(settings.cached_views, settings.epochs) * (settings.train_blocks is not None)
+    # A cached view saves far more time per byte than a decoded image, so views get most of the budget.
+    return hardware.cache_budget(settings, device) // (4 if views else 1)
 
 
 def place(model: AudoFormer, settings: Settings, device: torch.device, reporter: Reporter) -> None:
@@ -56,13 +63,16 @@ def loader_for(
     model: AudoFormer,
     images: ImageSet,
     settings: Settings,
-    device: torch.device,
-    budget: int,
+    world: World,
     reporter: Reporter,
+    budget: int | None = None,
 ) -> Loader:
-    how = model.preprocessing
+    """With no `budget`, for a single pass: it holds no image that is not decoded already."""
+    how, device = model.preprocessing, world.device
+    room = image_budget(settings, device, 0) if budget is None else budget
+    decoded = images.decoded.get(how)
     loader = open_loader(
-        settings.loader, images.sources, how, device, budget, reporter, images.decoded.get(how)
+        settings.loader, images.sources, how, device, budget or 0, reporter, decoded, world.peers, room
     )
     loader.crop_backend = "reference" if settings.reference else "auto"
     return loader

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from audoformer.errors import first_line
+from audoformer.errors import TrainingError, first_line
 from audoformer.methods.shared.base import Method
 from audoformer.model.backbone import Backbone
 from audoformer.reporting import Reporter
 from audoformer.runtime import hardware
-from audoformer.runtime.compiling import compile_encoder
+from audoformer.runtime.compiling import CompiledEncoder
 from audoformer.runtime.distributed import World
 from audoformer.training.feeds import PixelFeed
 from audoformer.training.loop import Log, Loop
@@ -41,11 +41,11 @@ def prepare_training(
 
     def compiling_failed(error: Exception) -> None:
         if settings.compile:
-            raise error
+            raise TrainingError(f"torch.compile failed ({first_line(error)}). Use --no-compile.") from error
         reporter.warn(f"Going on without torch.compile, which failed ({first_line(error)}).")
         backends["compile"] = False
 
-    encoder = compile_encoder(model, device, compiling_failed) if compiled else None
+    encoder = CompiledEncoder(model, world, precision, compiling_failed) if compiled else None
     return Loop(method, Runner(model, feed, world, precision, encoder), reporter, log), backends
 
 

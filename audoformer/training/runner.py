@@ -132,7 +132,7 @@ class Runner:
     @torch.no_grad()
     def outputs(self, indices: Tensor, reporter: Reporter) -> Iterator[Outputs]:
         """A batch at a time, without augmentation."""
-        batches = even_batches(indices, self.feed.settings.batch_size)
+        batches = even_batches(indices, self.world.pass_size(self.feed.settings.batch_size))
         with keeping_freed_memory(self.world.device):
             for batch in reporter.track(self.batches(batches, None), "Classifying", len(batches)):
                 yield self._plain(batch.inputs, None, len(batch.indices))

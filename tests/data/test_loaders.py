@@ -1,15 +1,22 @@
+import itertools
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from audoformer import InputError
 from audoformer.data import loaders
 from audoformer.data.checking import readable_in_content_order
-from audoformer.data.loaders import dali_installed, open_loader
+from audoformer.data.datasets import dataset_items
+from audoformer.data.image_set import open_images
+from audoformer.data.loaders import dali_installed, open_loader, pillow
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.sampling import centre_crops, random_crops, split_by_class, training_batches
 from audoformer.reporting import Reporter
+from tests.support import image_set
 
 CPU = torch.device("cpu")
 GREY_LEVELS = Preprocessing(28, (0.0,) * 3, (1 / 255,) * 3)
@@ -18,8 +25,9 @@ LOADERS = ["torch", "memory", pytest.param("dali", marks=needs_dali)]
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 
 
-def opened(name, paths, device="cpu", budget=0):
-    return open_loader(name, paths, GREY_LEVELS, torch.device(device), budget, Reporter(quiet=True))
+def opened(name, paths, device="cpu", budget=0, how=GREY_LEVELS, reporter=None, **options):
+    reporter = reporter or Reporter(quiet=True)
+    return open_loader(name, paths, how, torch.device(device), budget, reporter, **options)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -49,6 +57,11 @@ def test_every_kind_of_file_gives_the_picture_a_viewer_shows(tmp_path, name):
     plain = Image.fromarray(grey).convert("RGB")
     turned = Image.Exif()
     turned[0x0112] = 6
+    xmp = b'<rdf:Description tiff:Orientation="6"/>'
+    (png_xmp := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", xmp.decode(), zip=True)
+    (png_profile := PngImagePlugin.PngInfo()).add_text(
+        "Raw profile type exif", "\nexif\n0\n" + turned.tobytes().hex()
+    )
     veiled = np.dstack([np.zeros((48, 64, 3), np.uint8), 255 - grey])  # black ink on a white page
     kinds = {
         "plain.png": (plain, {}),
@@ -58,6 +71,9 @@ def test_every_kind_of_file_gives_the_picture_a_viewer_shows(tmp_path, name):
         "cmyk.jpg": (plain.convert("CMYK"), {"quality": 100}),
         "turned.jpg": (plain.rotate(90, expand=True), {"quality": 100, "exif": turned}),
         "turned.png": (plain.rotate(90, expand=True), {"exif": turned}),
+        "xmp.jpg": (plain.rotate(90, expand=True), {"quality": 100, "xmp": xmp}),
+        "xmp.png": (plain.rotate(90, expand=True), {"pnginfo": png_xmp}),
+        "imagemagick.png": (plain.rotate(90, expand=True), {"pnginfo": png_profile}),
         "palette.png": (plain.convert("L").convert("P"), {}),
         "alpha.png": (Image.fromarray(veiled), {}),
         "deep.png": (Image.fromarray(grey.astype(np.uint16) * 257), {}),
@@ -74,6 +90,122 @@ def test_every_kind_of_file_gives_the_picture_a_viewer_shows(tmp_path, name):
     expected = torch.from_numpy(np.array(plain.resize((32, 32), Image.Resampling.BILINEAR)))[2:30, 2:30]
     for file, image in zip(kinds, images, strict=True):
         assert (image.permute(1, 2, 0) - expected).abs().max() <= 2.001, file
+
+
+def all_squares(loader, size=4):
+    batches = torch.arange(len(loader.sources)).split(size)
+    return torch.cat([squares[rows].cpu() for squares, rows in loader.squares(batches)]).int()
+
+
+def assert_alike(actual, expected, grey_levels=1):
+    """Where a filter hangs over the picture's edge, DALI repeats the last pixel and Pillow leaves it out."""
+    errors = (actual - expected).abs()
+    assert errors[:, 6:-6, 6:-6].max() <= grey_levels and errors.float().mean() < 0.5
+
+
+@pytest.fixture
+def noisy_jpegs(tmp_path):
+    """Black and white blotches, at whose edges a cubic overshoots, in shapes that shrink, grow and round."""
+    random = np.random.default_rng(0)
+    for at, shape in enumerate([(47, 61), (47, 62), (47, 64), (201, 97), (13, 20), (33, 33), (6, 400)]):
+        Image.fromarray(255 * random.integers(0, 2, (*shape, 3), np.uint8)).save(tmp_path / f"{at}.jpg")
+    return sorted(tmp_path.glob("*.jpg"))
+
+
+@pytest.fixture
+def finished_by_pillow(monkeypatch):
+    sizes, square = [], Preprocessing.square
+    monkeypatch.setattr(
+        Preprocessing, "square", lambda how, image: sizes.append(image.size) or square(how, image)
+    )
+    return sizes
+
+
+@needs_dali
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"resize_to": 31, "keep_aspect": True, "interpolation": "bicubic", "round_crop": True},  # timm
+        {"resize_to": 32, "interpolation": "bicubic"},  # DeiT
+        {"resize_to": 32, "keep_aspect": True, "interpolation": "bicubic"},  # DINOv2
+        {"resize_to": 29, "keep_aspect": True, "round_crop": True},  # torchvision
+        {"interpolation": "lanczos"},
+    ],
+    ids=str,
+)
+def test_dali_itself_resizes_as_each_library_does(noisy_jpegs, finished_by_pillow, how):
+    how, reporter = replace(GREY_LEVELS, **how), Reporter(quiet=True)
+    actual = all_squares(opened("dali", noisy_jpegs, how=how, reporter=reporter))
+    assert how.is_plain_resize and finished_by_pillow == [(400, 6)] and not reporter.warnings
+    expected = all_squares(opened("torch", noisy_jpegs, how=how))
+    # On noise, the longer filters are up to four levels apart. A shift by a pixel would show in the mean.
+    assert_alike(actual, expected, 1 if how.interpolation == "bilinear" else 4)
+
+
+@needs_dali
+def test_dali_gets_no_picture_beyond_its_room(noisy_jpegs, finished_by_pillow):
+    loader = opened("dali", noisy_jpegs, room=4 * 9 * 47 * 64)
+    actual = all_squares(loader)
+    assert set(finished_by_pillow) == {(97, 201), (400, 6)} and loader.held_bytes == 4 * 9 * 47 * 64
+    assert_alike(actual, all_squares(opened("torch", noisy_jpegs)))
+
+
+@needs_dali
+@pytest.mark.parametrize("kind", [MemoryError, RuntimeError])
+def test_pillow_takes_over_where_dali_runs_out_of_memory(noisy_jpegs, monkeypatch, kind):
+    from nvidia.dali import Pipeline
+
+    calls, run, reporter = itertools.count(), Pipeline.run, Reporter(quiet=True)
+
+    def failing(*arguments):
+        if next(calls):
+            raise kind("Critical error in pipeline:\nCan't allocate 129499136 bytes on device 0.")
+        return run(*arguments)
+
+    monkeypatch.setattr(Pipeline, "run", failing)
+    loader, expected = (
+        opened("dali", noisy_jpegs, reporter=reporter),
+        all_squares(opened("torch", noisy_jpegs)),
+    )
+    for _ in range(2):
+        assert_alike(all_squares(loader, 2), expected)
+    assert next(calls) == 2 and "Can't allocate" in reporter.warnings[0]
+
+
+def test_a_card_gets_dali_for_the_jpegs_of_any_usual_model(target_images, monkeypatch):
+    monkeypatch.setattr(loaders, "dali_installed", lambda: True)
+    monkeypatch.setattr(loaders, "dali_problem", lambda *_: None)
+    monkeypatch.setattr(loaders, "_dali_loader", lambda *_: "dali")
+    paths = sorted(target_images.rglob("*.jpg"))
+    timms = replace(GREY_LEVELS, keep_aspect=True, interpolation="bicubic", round_crop=True)
+    assert opened("auto", paths, "cuda:0", how=timms) == "dali"
+    assert opened("auto", paths, "cuda:0", how=timms.by_library("timm", {})).name == "torch"
+    assert opened("auto", [path.with_suffix(".png") for path in paths], "cuda:0").name == "torch"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("as_dataset", [False, True])
+def test_streaming_to_a_card_needs_no_shared_memory(noisy_jpegs, monkeypatch, as_dataset):
+    def full(*_, **__):
+        raise RuntimeError("unable to allocate shared memory: No space left on device")
+
+    expected = all_squares(opened("torch", noisy_jpegs))
+    for name in ("_share_fd_cpu_", "_share_filename_cpu_", "_new_shared"):
+        monkeypatch.setattr(torch.UntypedStorage, name, full)
+    monkeypatch.setattr(
+        pillow, "DataLoader", partial(pillow.DataLoader, timeout=120)
+    )  # or a fault would hang
+    pictures = [Image.open(path).copy() for path in noisy_jpegs]
+    loader = opened("torch", dataset_items(pictures, None) if as_dataset else noisy_jpegs, "cuda:0")
+    assert all(torch.equal(all_squares(loader, size), expected) for size in (1, 3))
+
+
+def test_larger_pictures_in_a_dataset_get_fewer_workers(monkeypatch):
+    monkeypatch.setattr(pillow, "readers", lambda: 2)
+    monkeypatch.setattr(pillow, "BYTES_AT_ONCE", 100_000)
+    for side, workers in ((10, 2), (100, 1)):
+        images = image_set([Image.new("RGB", (10, 10)), Image.new("RGB", (side, side))])
+        assert opened("torch", images.sources)._workers._loader.num_workers == workers
 
 
 def test_auto_holds_what_fits_and_streams_the_rest(target_images):
@@ -105,6 +237,22 @@ def test_all_bad_files_are_named_at_once_or_skipped(tmp_path, target_images):
         readable_in_content_order(paths, False, reporter)
     assert [at for _, at in readable_in_content_order(paths, True, reporter)] == [1]
     assert len(reporter.warnings) == 4
+
+
+def test_a_great_many_bad_files_are_counted_and_the_first_named(tmp_path, target_images):
+    paths = [next(target_images.rglob("*.jpg")), *(tmp_path / f"{at}.jpg" for at in range(1020))]
+    reporter = Reporter(quiet=True)
+    with pytest.raises(InputError, match=r"(?s)1,020 of 1,021.*0\.jpg.*and 1,000 more") as refusal:
+        readable_in_content_order(paths, False, reporter)
+    assert len(str(refusal.value).splitlines()) == 22
+    readable_in_content_order(paths, True, reporter)
+    assert len(reporter.warnings) == 21 and "1,020 in all" in reporter.warnings[-1]
+
+
+def test_a_target_of_copies_gets_a_warning():
+    reporter = Reporter(quiet=True)
+    assert len(open_images([Image.new("RGB", (8, 8))] * 40, ["a", "b"], False, reporter)) == 40
+    assert "39 of the 40 images are copies" in reporter.warnings[0]
 
 
 @pytest.mark.parametrize(

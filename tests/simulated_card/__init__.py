@@ -12,10 +12,11 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import pytest
+import torch
 
 from audoformer_kernels import selection
 from tests.simulated_card import runtime, tensors
-from tests.simulated_card.placement import Waits, applying_rules
+from tests.simulated_card.placement import Card, Waits, applying_rules
 
 
 def _settle_tables():
@@ -41,9 +42,18 @@ _WITH_TRITON, _WITHOUT_TRITON = _Verdicts("faiss"), _Verdicts("faiss", "triton")
 
 
 @contextmanager
-def simulated_card(triton=True):
-    """Yields the device. Without `triton`, whose interpreter is slow, `auto` takes the plain PyTorch ops."""
+def simulated_card(triton=True, kind="cuda"):
+    """Yields the device. Without `triton`, whose interpreter is slow, `auto` takes the plain PyTorch ops.
+
+    As `kind` "mps", it also refuses float64 and CSR tensors.
+    """
     _settle_tables()
+    with mock.patch.object(Card, "device", torch.device(kind, 0)), _replacing(triton):
+        yield Card.device
+
+
+@contextmanager
+def _replacing(triton):
     interprets = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton")
     replaced = [
         *tensors.replacements(),
@@ -57,4 +67,4 @@ def simulated_card(triton=True):
             stack.enter_context(mock.patch.object(owner, name, value))
         stack.callback(Waits.set_mode, "default")
         stack.enter_context(applying_rules())
-        yield tensors.CARD
+        yield

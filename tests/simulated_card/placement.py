@@ -26,6 +26,12 @@ class Side(Enum):
     EITHER = "either"
 
 
+class Card:
+    """What the card reports itself as."""
+
+    device = torch.device("cuda", 0)
+
+
 def _storage(tensor):
     if tensor.layout is not torch.strided:
         with torch._C._DisableTorchDispatch(), torch.no_grad():
@@ -42,6 +48,11 @@ def on_card(tensor):
 
 
 def mark(tensor, side):
+    if side is Side.CARD and Card.device.type == "mps":
+        if tensor.dtype == torch.float64:
+            raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
+        if tensor.layout is torch.sparse_csr:
+            raise NotImplementedError("Could not run an op with arguments from the 'SparseCsrMPS' backend")
     if not (tensor.is_meta or tensor.is_mkldnn):
         _storage(tensor).side = side
     return tensor
@@ -73,7 +84,7 @@ class Waits:
 
 
 def check_generator(generator, side):
-    wanted = torch.device(side.value).type
+    wanted = Card.device.type if side is Side.CARD else "cpu"
     if generator is not None and generator.device.type != wanted:
         raise RuntimeError(
             f"Expected a '{wanted}' device type for generator but found '{generator.device.type}'"
@@ -123,7 +134,8 @@ class Rules(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.overloadpacket is aten.set_:  # the storage brings its own mark
             return op(*args, **kwargs)
-        if getattr(kwargs.get("device"), "type", None) == "cuda":  # a traced module calls ATen's factories
+        # A traced module calls ATen's factories.
+        if getattr(kwargs.get("device"), "type", None) == Card.device.type:
             result = op(*args, **kwargs | {"device": torch.device("cpu")})
             mark(result, Side.CARD)
             return result

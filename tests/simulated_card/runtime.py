@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tests.simulated_card.placement import Waits, applying_rules, on_card, tensors_in
+from tests.simulated_card.placement import Card, Waits, applying_rules, on_card, tensors_in
 
 # The kernels choose their tiles by these, which are an RTX 3090's.
 _PROPERTIES = SimpleNamespace(
@@ -53,6 +53,7 @@ _CUDA = {
     "get_device_name": _always(_PROPERTIES.name),
     "get_device_capability": _always((_PROPERTIES.major, _PROPERTIES.minor)),
     "get_device_properties": _always(_PROPERTIES),
+    "get_arch_list": _always(["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]),
     "is_bf16_supported": _always(True),
     "is_current_stream_capturing": _always(False),
     "mem_get_info": _always((_PROPERTIES.total_memory, _PROPERTIES.total_memory)),
@@ -81,7 +82,7 @@ _AUTOCAST = ("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype"
 
 def _as_the_cpus(switch):
     """The card and the host share one autocast state, and the CPU's lists of ops."""
-    return lambda kind="cuda", *values: switch("cpu" if kind == "cuda" else kind, *values)
+    return lambda kind="cuda", *values: switch("cpu" if kind == Card.device.type else kind, *values)
 
 
 def _uncompiled(function=None, **options):
@@ -90,7 +91,11 @@ def _uncompiled(function=None, **options):
 
 def replacements():
     """(owner, name, value) for each attribute to patch."""
-    yield from ((torch.cuda, name, value) for name, value in _CUDA.items())
+    if Card.device.type == "cuda":
+        yield from ((torch.cuda, name, value) for name, value in _CUDA.items())
+    else:
+        yield torch.backends.mps, "is_available", _always(True)
+        yield torch.mps, "recommended_max_memory", _always(_PROPERTIES.total_memory)
     yield from ((torch.accelerator, name, value) for name, value in _ACCELERATOR.items())
     yield from ((torch, name, _as_the_cpus(getattr(torch, name))) for name in _AUTOCAST)
     yield torch, "compile", _uncompiled

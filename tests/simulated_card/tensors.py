@@ -5,9 +5,17 @@ from functools import wraps
 import torch
 from torch import Tensor
 
-from tests.simulated_card.placement import Side, Waits, check_generator, mark, on_card, side_of, tensors_in
+from tests.simulated_card.placement import (
+    Card,
+    Side,
+    Waits,
+    check_generator,
+    mark,
+    on_card,
+    side_of,
+    tensors_in,
+)
 
-CARD = torch.device("cuda", 0)
 _Real = torch._C.TensorBase
 _RealGenerator = torch.Generator
 
@@ -24,7 +32,7 @@ def _side_named(device):
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if device.type == "cuda" and device.index:
         raise RuntimeError("CUDA error: invalid device ordinal")
-    return {"cpu": Side.HOST, "cuda": Side.CARD}.get(device.type)
+    return {"cpu": Side.HOST, Card.device.type: Side.CARD}.get(device.type)
 
 
 class _Copy(torch.autograd.Function):
@@ -130,7 +138,7 @@ class _AnyGenerator(type):
 
 
 class _CardGenerator(_RealGenerator):
-    device = CARD
+    device = property(lambda _: Card.device)
 
 
 class _Generator(metaclass=_AnyGenerator):
@@ -147,13 +155,13 @@ def replacements():
         return {(tensors_in(members)[0].device, dtype): members for (_, dtype), members in groups}
 
     methods = {
-        "device": property(lambda tensor: CARD if on_card(tensor) else _Real.device.__get__(tensor)),
-        "is_cuda": property(on_card),
+        "device": property(lambda tensor: Card.device if on_card(tensor) else _Real.device.__get__(tensor)),
+        f"is_{Card.device.type}": property(on_card),
         "is_cpu": property(lambda tensor: tensor.device.type == "cpu"),
         "get_device": lambda tensor: 0 if on_card(tensor) else -1,
         "to": _to,
         "cpu": lambda tensor, **options: _to(tensor, "cpu", **options),
-        "cuda": lambda tensor, device=None, **options: _to(tensor, device or CARD, **options),
+        "cuda": lambda tensor, device=None, **options: _to(tensor, device or "cuda", **options),
         "type_as": _to,
         "numpy": _numpy,
         "tolist": _tolist,
@@ -161,6 +169,10 @@ def replacements():
         "record_stream": lambda tensor, stream: None,
         "__deepcopy__": lambda tensor, memo: mark(deep_copy(tensor, memo), side_of(tensor)),
     }
+    if Card.device.type == "mps":  # the CPU's code ranks in float64, and that for mps does not
+        methods["quantile"] = lambda tensor, *args, **kwargs: _move(
+            _Real.quantile(_move(tensor, Side.HOST), *args, **kwargs), side_of(tensor)
+        )
     yield from ((Tensor, name, method) for name, method in methods.items())
     for owner, names, wrap in (
         (torch, f"{_FROM_NOTHING} {_FROM_A_TENSOR}", _creating),

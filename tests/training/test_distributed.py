@@ -2,6 +2,10 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
 
 from tests.support import assert_same_training, logged, predictions
 
@@ -11,6 +15,7 @@ import functools
 import sys
 import torch
 import audoformer
+from tests.training import shared_work
 
 vit, source, target, out = sys.argv[1:]
 settings = dict(backbone=vit, image_size=32, source_epochs=1, epochs=2, device="cpu", precision="fp32")
@@ -18,6 +23,7 @@ audoformer.run(source, target, out + "/pixels", batch_size=13, **settings)
 audoformer.run(source, target, out + "/cached", batch_size=13, train_blocks=1, cache_gib=2e-4, **settings)
 audoformer.run(source, target, out + "/mixed", batch_size=13, method="shot++", **settings)
 audoformer.run(source, target, out + "/masked", batch_size=13, method="gsfda", **settings)
+shared_work.run(out + "/pixels/source", vit, target, out)
 if torch.distributed.is_initialized():
     # Traces the collectives and the backward pass as Inductor would, in a tenth of the time.
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
@@ -26,27 +32,38 @@ if torch.distributed.is_initialized():
 """
 
 
-def test_two_processes_train_as_one_does(tmp_path, backbone, source_images, confusing_images, monkeypatch):
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory, backbone, source_images, confusing_images):
+    """The folders `one` and `two`, by the number of processes."""
+    tmp_path = tmp_path_factory.mktemp("jobs")
     (tmp_path / "jobs.py").write_text(JOBS)
     arguments = [str(path) for path in (tmp_path / "jobs.py", backbone, source_images, confusing_images)]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     result = subprocess.run(
         [*torchrun, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *arguments, tmp_path / "two"],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        env=os.environ
+        | {
+            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path]),
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        },
         capture_output=True,
         text=True,
         timeout=300,
     )
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("Adapting to") == 5
-    monkeypatch.setattr(sys, "argv", [*arguments, str(tmp_path / "one")])
-    exec(JOBS)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [*arguments, str(tmp_path / "one")])
+        exec(JOBS)
+    return tmp_path
 
-    assert_same_training(tmp_path / "two/compiled/adapted", tmp_path / "one/pixels/adapted")
+
+def test_two_processes_train_as_one_does(jobs):
+    assert_same_training(jobs / "two/compiled/adapted", jobs / "one/pixels/adapted")
     for job in ("mixed", "masked"):
-        assert_same_training(tmp_path / "two" / job / "adapted", tmp_path / "one" / job / "adapted")
+        assert_same_training(jobs / "two" / job / "adapted", jobs / "one" / job / "adapted")
     for job in ("pixels", "cached"):
-        two, one = tmp_path / "two" / job, tmp_path / "one" / job
+        two, one = jobs / "two" / job, jobs / "one" / job
         assert json.loads((two / "adapted/summary.json").read_text())["processes"] == 2
         assert_same_training(two / "source", one / "source", ("ce", "kd"))
         assert_same_training(two / "adapted", one / "adapted", ("im", "cst", "cmk"))
@@ -55,3 +72,38 @@ def test_two_processes_train_as_one_does(tmp_path, backbone, source_images, conf
             [row["label"] for row in predictions(run / "adapted/predictions.csv")] for run in (two, one)
         ]
         assert labels[0] == labels[1]
+
+
+@pytest.mark.parametrize(
+    ("job", "hashed", "resized", "encoded"),
+    [
+        ("guided", 1, 2, 2),  # once for the model and once for the guide
+        ("guided again", 1, 2, 1),
+        ("labelled", 1, 1, 1),
+        ("dataset", 0, 1, 1),
+        ("other orders", 2, 2, 1),
+        ("predict", 1, 1, 1),
+    ],
+)
+def test_two_processes_share_the_work_and_predict_as_one_does(jobs, job, hashed, resized, encoded):
+    """The numbers are times for each of the 37 images. An odd batch is padded."""
+    first, second = (
+        Counter(json.loads((jobs / f"two/work {rank}.json").read_text())[job]) for rank in (0, 1)
+    )
+    assert first["hashed"] + second["hashed"] == 37 * hashed and second["named"] == 0
+    for work, times in (("hashed", hashed), ("resized", resized), ("encoded", encoded)):
+        assert all(18 * times <= done[work] <= 21 * times for done in (first, second)), work
+    file = "predicted.csv" if job == "predict" else f"{job}/predictions.csv"
+    two, one = (predictions(jobs / size / file) for size in ("two", "one"))
+    assert [(row["path"], row["label"]) for row in two] == [(row["path"], row["label"]) for row in one]
+    confidences = [[float(row["confidence"]) for row in rows] for rows in (two, one)]
+    assert confidences[0] == pytest.approx(confidences[1], abs=2e-3)
+
+
+def test_a_datasets_labels_reach_the_process_that_scores(jobs):
+    assert json.loads((jobs / "two/dataset/summary.json").read_text())["scored_images"] == 37
+
+
+def test_two_processes_go_on_after_a_late_failure_of_the_compiler(jobs):
+    assert json.loads((jobs / "two/fallen back/summary.json").read_text())["backends"]["compile"] is False
+    assert_same_training(jobs / "two/fallen back", jobs / "one/fallen back")

@@ -2,6 +2,9 @@
 
 import importlib.util
 from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,14 +14,20 @@ from audoformer.data.image_set import Decoded
 from audoformer.data.loaders.base import Loader
 from audoformer.data.loaders.memory import MemoryLoader
 from audoformer.data.loaders.pillow import TorchLoader
+from audoformer.data.peers import ALONE, Peers
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError
 from audoformer.reporting import Reporter
+
+if TYPE_CHECKING:
+    from audoformer.data.loaders.dali import DaliLoader
 
 __all__ = ["Loader", "dali_installed", "dali_problem", "open_loader", "require_loader"]
 
 _TRIAL_IMAGES = 8
 _TRIAL_MEAN_ERROR = 2.0  # grey levels; a wrong rotation or channel order is far above it
+_MOST_FOR_DALI = 2**31  # pictures of 3.7 megapixels, in batches of 64
+_ROOM_FOR_A_TRIAL = 2**28  # the same, in a batch of eight
 
 
 def dali_installed() -> bool:
@@ -38,33 +47,28 @@ def open_loader(
     budget: int,
     reporter: Reporter,
     decoded: Decoded | None = None,
+    peers: Peers = ALONE,
+    room: int = _MOST_FOR_DALI,
 ) -> Loader:
-    """`auto` holds the images on the device if they fit `budget` bytes, and otherwise streams them."""
-    if name == "auto" and (decoded or len(sources) * preprocessing.side**2 * 3 <= budget):
-        name = "memory"
-    if (
-        name == "auto"
-        and device.type == "cuda"
-        and preprocessing.is_plain_squash
-        and are_files(sources)
-        and dali_installed()
+    """`auto` holds the images on the device if they fit `budget` bytes, and otherwise streams them.
+
+    DALI's pictures in flight keep to `room` bytes.
+    """
+    fits = decoded is not None or len(sources) * preprocessing.side**2 * 3 <= budget
+    if name == "memory" or (name == "auto" and all(peers.collect(fits))):
+        return MemoryLoader(sources, preprocessing, device, reporter, decoded, peers)
+    if name == "dali" or (
+        name == "auto" and device.type == "cuda" and _dali_serves(sources, preprocessing, device, reporter)
     ):
-        if problem := dali_problem(sources[:_TRIAL_IMAGES], preprocessing, device):
-            reporter.warn(f"Not using DALI, because {problem}.")
-        else:
-            name = "dali"
-    if name == "memory":
-        return MemoryLoader(sources, preprocessing, device, reporter, decoded)
-    if name == "dali":
-        return _dali_loader(sources, preprocessing, device)
+        return _dali_loader(sources, preprocessing, device, min(room, _MOST_FOR_DALI), reporter)
     return TorchLoader(sources, preprocessing, device)
 
 
 def dali_problem(sources: Sequence[Source], preprocessing: Preprocessing, device: torch.device) -> str | None:
     """Why DALI cannot be trusted with these files on this device, if it cannot."""
     try:
-        loader = _dali_loader(sources, preprocessing, device)
-        ((squares, _),) = loader.squares([torch.arange(len(sources))])
+        loader = _dali_loader(sources, preprocessing, device, _ROOM_FOR_A_TRIAL, Reporter(quiet=True))
+        (squares,) = loader.decoded([torch.arange(len(sources))])
         actual = squares.cpu().float()
     except Exception as error:
         return f"it failed on a small case ({type(error).__name__}: {error})"
@@ -74,7 +78,25 @@ def dali_problem(sources: Sequence[Source], preprocessing: Preprocessing, device
     return None
 
 
-def _dali_loader(sources: Sequence[Source], preprocessing: Preprocessing, device: torch.device) -> Loader:
+def _dali_serves(
+    sources: Sequence[Source], preprocessing: Preprocessing, device: torch.device, reporter: Reporter
+) -> bool:
+    jpegs = (path for path in sources if isinstance(path, Path) and path.suffix.lower() in (".jpg", ".jpeg"))
+    trial = list(islice(jpegs, _TRIAL_IMAGES))
+    if not (trial and preprocessing.is_plain_resize and are_files(sources) and dali_installed()):
+        return False
+    if problem := dali_problem(trial, preprocessing, device):
+        reporter.warn(f"Not using DALI, because {problem}.")
+    return problem is None
+
+
+def _dali_loader(
+    sources: Sequence[Source],
+    preprocessing: Preprocessing,
+    device: torch.device,
+    room: int,
+    reporter: Reporter,
+) -> "DaliLoader":
     from audoformer.data.loaders.dali import DaliLoader
 
-    return DaliLoader(sources, preprocessing, device)
+    return DaliLoader(sources, preprocessing, device, room, reporter)

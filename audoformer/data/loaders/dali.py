@@ -1,85 +1,141 @@
-"""Decode and squash with DALI: on the GPU if there is one, else the same pipeline on the CPU."""
+"""Decode and resize JPEGs with DALI: on the GPU if there is one, else the same pipeline on the CPU."""
 
 import io
-import os
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from nvidia.dali import Pipeline, fn, types
-from PIL import Image
+from nvidia.dali import Pipeline, backend, fn, types
+from PIL import ExifTags, Image
 from torch import Tensor
 
-from audoformer.data.checking import are_files, map_files
-from audoformer.data.decoding import FORMATS, Source, as_shown
-from audoformer.data.loaders.base import Loader
+from audoformer.data.decoding import Source, opened
+from audoformer.data.loaders.pillow import TorchLoader
+from audoformer.data.loaders.reading_ahead import read_batches, readers
+from audoformer.data.preprocessing import Preprocessing
+from audoformer.reporting import Reporter
 
-_PNG_BIT_DEPTH = 24  # its offset in the file
+_FILTERS = {"bilinear": types.INTERP_LINEAR, "bicubic": types.INTERP_CUBIC, "lanczos": types.INTERP_LANCZOS3}
+_QUEUED_BATCHES = 2
+# A whole picture in each queued batch, and in the one that is being resized.
+_BYTES_A_PIXEL = 3 * (_QUEUED_BATCHES + 1)
+_MAX_ASPECT = 8  # well short of the strips that `Preprocessing.square` trims first
 
 
-class DaliLoader(Loader):
+class _Sample(NamedTuple):
+    """A file's bytes, its height and width after each of two resizes, and the square's top and left."""
+
+    encoded: np.ndarray
+    narrowed: np.ndarray
+    resized: np.ndarray
+    corner: np.ndarray
+
+
+class DaliLoader(TorchLoader):
     """Batches are handed to the pipeline whole, so DALI's own shuffling, sharding and padding never act."""
 
     name = "dali"
 
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        preprocessing: Preprocessing,
+        device: torch.device,
+        room: int,
+        reporter: Reporter,
+    ) -> None:
+        """DALI decodes at full size, so it gets only pictures of which a batch fits `room` bytes."""
+        super().__init__(sources, preprocessing, device)
+        self.held_bytes = room
+        self._reporter = reporter
+        self._failed = False
+
     def squares(self, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        if not batches:
-            return
-        files = (
-            list(map_files(self._encoded, sources, are_files(sources)))
-            for sources in ([self.sources[at] for at in indices.tolist()] for indices in batches)
-        )
-        pipeline = self._build(lambda: next(files), max(map(len, batches)))
+        done = 0
+        if batches and not self._failed:
+            try:
+                for squares in self.decoded(batches):
+                    yield squares, torch.arange(len(squares), device=self.device)
+                    done += 1
+            except (RuntimeError, MemoryError) as error:  # any error ends a pipeline for good
+                self._failed = True
+                self._reporter.warn(
+                    f"Going on without DALI, which failed ({' '.join(str(error).split())[:300]})."
+                )
+            if self._failed and self.device.type == "cuda":
+                backend.ReleaseUnusedMemory()
+        yield from super().squares(batches[done:])
+
+    def decoded(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
+        """By DALI, or not at all."""
+        size = max(map(len, batches))
+        sample = partial(self._sample, most_pixels=self.held_bytes // (size * _BYTES_A_PIXEL))
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
-        for indices in batches:
-            (decoded,) = pipeline.run(stream)
-            yield torch.from_dlpack(decoded.as_tensor()), torch.arange(len(indices), device=self.device)
+        with closing(read_batches(sample, self.sources, batches, self.device)) as samples:
+            pipeline = self._build(samples, size)
+            for _ in batches:
+                (squares,) = pipeline.run(stream)
+                yield torch.from_dlpack(squares.as_tensor())
 
-    def _encoded(self, source: Source) -> np.ndarray:
-        if self.preprocessing.is_plain_squash and isinstance(source, Path):
-            return _decodable(source)
-        # DALI's other resizes are not Pillow's, so it is given the finished square.
-        return _bitmap(Image.fromarray(self.preprocessing.read_square(source)))
+    def _sample(self, source: Source, most_pixels: int) -> _Sample:
+        how, side = self.preprocessing, self.side
+        with opened(source) as image:
+            if isinstance(source, Path) and how.is_plain_resize and _is_plain_jpeg(image):
+                width, height = how.resized_lengths(*image.size)
+                if max(math.prod(image.size), width * height) <= most_pixels:
+                    corner = [how.crop_start(length) - how.margin // 2 for length in (height, width)]
+                    return _sample_of(source.read_bytes(), (image.height, width), (height, width), corner)
+            # Pillow finishes every other picture, and the pipeline leaves it as it is.
+            Image.fromarray(how.square(image)).save(bitmap := io.BytesIO(), "BMP")
+        return _sample_of(bitmap.getvalue(), (side, side), (side, side), (0, 0))
 
-    def _build(self, next_files: Callable[[], list[np.ndarray]], batch_size: int) -> Pipeline:
+    def _build(self, samples: Iterator[list[_Sample]], batch_size: int) -> Pipeline:
         on_gpu = self.device.type == "cuda"
         pipeline = Pipeline(
             batch_size,
-            num_threads=min(8, len(os.sched_getaffinity(0))),
+            num_threads=min(8, readers()),
             device_id=self.device.index if on_gpu else None,
+            prefetch_queue_depth=_QUEUED_BATCHES,
             exec_dynamic=True,  # outputs stay valid after the next run, so torch can take them uncopied
         )
         with pipeline:
+            encoded, narrowed, resized, corner = fn.external_source(
+                source=lambda: [list(column) for column in zip(*next(samples), strict=True)],
+                num_outputs=len(_Sample._fields),
+            )
             images = fn.decoders.image(
-                fn.external_source(source=next_files, dtype=types.UINT8),
+                encoded,
                 device="mixed" if on_gpu else "cpu",
                 output_type=types.RGB,
+                adjust_orientation=False,
                 jpeg_fancy_upsampling=True,
             )
-            size = (self.side, self.side)
-            pipeline.set_outputs(
-                fn.resize(images, size=size, interp_type=types.INTERP_LINEAR, antialias=True)
-            )
+            # An axis at a time, as Pillow does, which rounds and clips a cubic's overshoot in between.
+            interpolation = _FILTERS.get(self.preprocessing.interpolation, types.INTERP_LINEAR)
+            for size in (narrowed, resized):
+                images = fn.resize(images, size=size, interp_type=interpolation, antialias=True)
+            square = {"shape": (self.side, self.side), "axes": (0, 1), "out_of_bounds_policy": "pad"}
+            pipeline.set_outputs(fn.slice(images, start=corner, **square))
         return pipeline
 
 
-def _decodable(path: Path) -> np.ndarray:
-    """Bytes that DALI decodes to Pillow's picture.
-
-    DALI cannot read GIF and has its own ideas of transparency, CMYK and 16 bits, so all but plain JPEG and
-    plain PNG goes through Pillow first.
-    """
-    content = path.read_bytes()
-    with Image.open(io.BytesIO(content), formats=FORMATS) as image:
-        plain_png = image.format == "PNG" and content[_PNG_BIT_DEPTH] == 8 and b"eXIf" not in content
-        opaque = image.mode in ("RGB", "L") and not image.has_transparency_data
-        if not (opaque and (plain_png or image.format in ("JPEG", "MPO"))):
-            return _bitmap(as_shown(image))
-    return np.frombuffer(content, dtype=np.uint8)
+def _is_plain_jpeg(image: Image.Image) -> bool:
+    """Only a JPEG gains from the GPU. DALI has its own ideas of CMYK, and reads no orientation from XMP."""
+    return (
+        image.format in ("JPEG", "MPO")
+        and image.mode in ("RGB", "L")
+        and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        and max(image.size) <= _MAX_ASPECT * min(image.size)
+    )
 
 
-def _bitmap(image: Image.Image) -> np.ndarray:
-    buffer = io.BytesIO()
-    image.save(buffer, "BMP")
-    return np.frombuffer(buffer.getvalue(), dtype=np.uint8)
+def _sample_of(
+    content: bytes, narrowed: Sequence[int], resized: Sequence[int], corner: Sequence[int]
+) -> _Sample:
+    sizes = (np.array(size, np.float32) for size in (narrowed, resized))
+    return _Sample(np.frombuffer(content, np.uint8), next(sizes), next(sizes), np.array(corner, np.int32))

@@ -9,6 +9,7 @@ from audoformer.data.checking import are_files, map_files
 from audoformer.data.decoding import Source
 from audoformer.data.image_set import Decoded
 from audoformer.data.loaders.base import Loader
+from audoformer.data.peers import Peers
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.transfer import to_device
 from audoformer.reporting import Reporter
@@ -24,19 +25,23 @@ class MemoryLoader(Loader):
         device: torch.device,
         reporter: Reporter,
         decoded: Decoded | None,
+        peers: Peers,
     ) -> None:
         """`decoded` has the pictures, if they were kept when the images were checked."""
         super().__init__(sources, preprocessing, device)
-        self._images, self._rows = decoded or self._decode(reporter)
+        self._images, self._rows = decoded or self._decode(reporter, peers)
         self._images = self._images.to(device)
         self.held_bytes = self._images.nbytes
 
-    def _decode(self, reporter: Reporter) -> Decoded:
+    def _decode(self, reporter: Reporter, peers: Peers) -> Decoded:
         count = len(self.sources)
         images = torch.empty((count, self.side, self.side, 3), dtype=torch.uint8, device=self.device)
-        squares = map_files(self.preprocessing.read_square, self.sources, are_files(self.sources))
-        for row, square in enumerate(reporter.track(squares, "Decoding images", count)):
+        rows = peers.own(count)
+        own = [self.sources[row] for row in rows]
+        squares = map_files(self.preprocessing.read_square, own, are_files(own))
+        for row, square in zip(rows, reporter.track(squares, "Decoding images", len(own)), strict=True):
             images[row] = torch.from_numpy(square)
+        peers.complete(images)
         return Decoded(images, torch.arange(count))
 
     def squares(self, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
