@@ -44,8 +44,10 @@ def _flat_task(record: dict[str, Any]) -> dict[str, Any]:
     """Label Studio's full export nests the image, and the choices of each who labelled it."""
     match record:
         case {"data": dict(data), "annotations": list(annotations)}:
-            kept = (part for one in annotations if not one.get("was_cancelled") for part in one["result"])
-            choices = {choice for part in kept for choice in part.get("value", {}).get("choices", ())}
+            results = (one.get("result", ()) for one in annotations if not one.get("was_cancelled"))
+            values = [part.get("value", {}) for result in results for part in result]
+            choices = {choice for value in values for choice in value.get("choices", ())}
+            choices |= {branch[-1] for value in values for branch in value.get("taxonomy", ())}
             images = {key: value for key, value in data.items() if "." in str(value)}
             return images | {"label": sorted(choices)}
     return record

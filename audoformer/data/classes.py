@@ -38,7 +38,31 @@ def source_classes(entries: Sequence[Entry], reporter: Reporter) -> list[str]:
         raise InputError(f"The source needs at least two classes; it has only '{classes[0]}'.")
     if {class_key(name) for name in classes} <= SPLIT_NAMES and "train" in map(class_key, classes):
         raise InputError(f"{some_of(classes)} look like splits, not classes: give the folder of one of them.")
+    _doubt_as_classes(entries, classes, reporter)
     return classes
+
+
+def _doubt_as_classes(entries: Sequence[Entry], classes: Sequence[str], reporter: Reporter) -> None:
+    """Any text can name a class, so a wrong column or a folder too high would train without a word."""
+    below: dict[str, set[str]] = defaultdict(set)
+    for label, folder in {(str(entry.label), entry.path.parent) for entry in entries if not entry.listed_at}:
+        below[label].add(folder.name)
+    if len(below) > 1 and (shared := sorted(set.intersection(*below.values())))[1:]:
+        reporter.warn(
+            f"The classes are {some_of(classes, 3)}, and each has the folders {some_of(shared, 3)}. "
+            "If those are the classes, give a folder further down."
+        )
+    known = set(classes)
+
+    def is_compound(name: str) -> bool:
+        parts = re.split(r"[\s|,;]+", name)
+        numeric = all(re.fullmatch(r"-?\d*\.?\d+", part) for part in parts)
+        return (len(parts) > 1 and (numeric or known.issuperset(parts))) or (numeric and "." in name)
+
+    if odd := [name for name in classes if name not in below and is_compound(name)]:
+        reporter.warn(
+            f"Each of these is taken for one class, not for several or a measurement: {some_of(odd, 3)}."
+        )
 
 
 def require_class_count(count: int) -> None:

@@ -1,6 +1,8 @@
 """The names of a head's rows as training scripts keep them: a list, `id2label` or `class_to_idx`."""
 
+import re
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import yaml
@@ -10,6 +12,7 @@ from audoformer.errors import InputError
 
 KEYS = (
     *("class_to_idx", "class_to_index", "idx_to_class", "id2label", "label2id", "class_indices"),
+    *("class2idx", "idx2class", "label_to_idx", "idx_to_label", "label_map"),
     *("classes", "class_names", "label_names", "names", "labels", "categories"),
 )
 """What scripts keep such a map under."""
@@ -30,7 +33,7 @@ def names_in_order(stored: Any) -> list[str]:
     Empty if `stored` does not name each row from 0 once.
     """
     if isinstance(stored, Mapping):
-        inverted = {row: name for name, row in stored.items() if isinstance(row, int)}
+        inverted = {row: name for name, row in stored.items() if isinstance(row, Integral)}
         by_row = {str(row): name for row, name in (inverted or stored).items()}
         stored = [by_row.get(str(row)) for row in range(len(stored))]
     stored = stored.tolist() if hasattr(stored, "tolist") else stored
@@ -41,7 +44,8 @@ def names_in_order(stored: Any) -> list[str]:
 
 def label_map(text: str, suffix: str, shares: bool) -> list[Row]:
     """A JSON or YAML file's list or mapping, alone or under one of `KEYS`. Empty for any other file."""
-    if suffix not in (".json", ".yaml", ".yml"):
+    # A printed Python list or dict is YAML too.
+    if suffix not in (".json", ".yaml", ".yml") and not re.match(r"""\s*(\[\s*['"]|\{)""", text):
         return []
     try:
         # Nodes know their lines, keep a key that comes twice, and leave `no` and `010` as they are spelt.
@@ -82,7 +86,24 @@ def as_names_of_rows(rows: list[Row], classes: Sequence[str]) -> list[Row]:
         return sorted(rows, key=lambda row: int(row.name)) if as_text else rows
     if set(names) in (set(numbers), set(classes)) and not as_text:
         return rows
+    _require_no_other_order(rows)
     return [Row(row.line, number, row.name) for number, row in zip(numbers, rows, strict=True)]
+
+
+def _require_no_other_order(rows: list[Row]) -> None:
+    """`mug 2` may be a name, or a name and its row. Only in the lines' own order do both mean the same."""
+    names = [row.name for row in rows]
+    for pattern in (r"(?P<at>\d{1,9})[\s,]+(?P<name>.+)", r"(?P<name>.+?)[\s,]+(?P<at>\d{1,9})"):
+        found = [match for name in names if (match := re.fullmatch(pattern, name))]
+        numbers = [int(match["at"]) for match in found]
+        counts_rows = sorted(numbers) in (list(range(len(rows))), list(range(1, len(rows) + 1)))
+        as_folders_sort = names == sorted(names) and names[0][0].isdecimal()
+        distinct = len({match["name"] for match in found}) == len(rows)
+        if counts_rows and distinct and numbers != sorted(numbers) and not as_folders_sort:
+            raise InputError(
+                f"line {rows[0].line}: the numbers, as in {names[0][:80]!r}, give another order than the "
+                "lines do. Write each line as `row: name`, with rows from 0, in the head's order."
+            )
 
 
 def _in_order_of_values(rows: list[Row]) -> list[Row]:

@@ -8,23 +8,16 @@ from typing import NamedTuple
 
 from audoformer.data import annotations
 from audoformer.data.classes import ClassFinder
-from audoformer.data.entries import IMAGE_SUFFIX, MAX_IMAGES, class_key, is_image_name
-from audoformer.data.tables import REMARK, ROW_NUMBER_HEADINGS, Line, columns_of, csv_lines
-from audoformer.errors import InputError, naming, some_of
+from audoformer.data.columns import NUMBER, image_columns, label_column
+from audoformer.data.entries import IMAGE_SUFFIX, MAX_IMAGES, is_image_name
+from audoformer.data.tables import Line, columns_of, csv_lines
+from audoformer.errors import InputError, naming
 from audoformer.files import read_text
 
 _MAX_BYTES = 2**30
 _LINE = re.compile(rf'"?(.+{IMAGE_SUFFIX})"?(?:[\s,;:]+(.*))?', re.IGNORECASE)
 _LINES_HEADING = re.compile(r"\W*(image|img|file|path)[^./\\\d]*", re.IGNORECASE)
-_NUMBER = re.compile(r"-?\d{1,15}([.,]\d+)?([eE][+-]0?\d)?")
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-"}
-# As `class_key` spells them, and in the order of preference.
-_ID_HEADINGS = (r"(image|img|file|path|photo)(id|name|path)?|name", r"\w*id(code)?")
-_LABEL_HEADINGS = (
-    *("label", "labels", "class", "classname", "labelname", "category", "target", "choice"),
-    *("labelid", "classid", "categoryid", "classidx", "classindex", "y"),
-)
-_GRADE_HEADINGS = ("level", "grade", "diagnosis", "stage", "severity")
 
 
 class Row(NamedTuple):
@@ -61,7 +54,7 @@ def _meanings(labels: set[str], names: set[str]) -> dict[str, str | int]:
     """Each label as a name or an index. One that stands for a gap is left out."""
     stated = {label for label in labels if label.lower() not in _MISSING or label in names}
     # pandas writes 1 as 1.0 in a column with gaps, and NumPy as 1.000e+00.
-    numbers = {label: float(label.replace(",", ".")) for label in stated if _NUMBER.fullmatch(label)}
+    numbers = {label: float(label.replace(",", ".")) for label in stated if NUMBER.fullmatch(label)}
     if len(numbers) < len(stated) or not all(map(float.is_integer, numbers.values())) or stated <= names:
         return {label: label for label in (stated if stated <= names else labels) if label}
     are_names = {str(int(number)) for number in numbers.values()} <= names
@@ -77,7 +70,7 @@ def _line_rows(text: str) -> Iterator[Row]:
 
 
 def _table_rows(lines: list[Line], finder: ClassFinder, asked_for: bool) -> list[Row]:
-    start, images = _image_columns(lines)
+    start, images = image_columns(lines)
     body, heading = lines[start:], lines[start - 1][1] if start else []
     columns = columns_of(body, max(len(heading), len(body[0][1])))
     paths = columns[images[0]]
@@ -93,44 +86,5 @@ def _table_rows(lines: list[Line], finder: ClassFinder, asked_for: bool) -> list
         if at not in images and (at or titles.get(0) != ""):  # nor pandas' nameless row numbers
             others.setdefault(titles.get(at) or at, cells)
     with naming(f"line {body[0][0]}"):
-        labels = _label_column(others, finder, asked_for) or [""] * len(body)
+        labels = label_column(others, finder, asked_for) or [""] * len(body)
     return list(map(Row, (line for line, _ in body), paths, labels))
-
-
-def _image_columns(lines: list[Line]) -> tuple[int, list[int]]:
-    """The first row of data, and the columns that name its image, the fullest first."""
-    for start, (_, cells) in enumerate(lines):
-        if images := [at for at, cell in enumerate(cells) if is_image_name(cell)]:
-            return start, sorted(images, key=lambda at: not re.search(r"[/\\]", cells[at]))
-    for start, (_, cells) in enumerate(lines[:-1][:10], start=1):
-        for pattern in _ID_HEADINGS:
-            if ids := [at for at, cell in enumerate(cells) if re.fullmatch(pattern, class_key(cell))]:
-                return start, ids[:1]
-    raise InputError("it has no column of image paths.")
-
-
-def _label_column(columns: dict[str | int, list[str]], finder: ClassFinder, asked_for: bool) -> list[str]:
-    """`columns` go by their headings or, without one, by their places."""
-    keys = {title: class_key(title) if isinstance(title, str) else "" for title in columns}
-    headed = [title for key in _LABEL_HEADINGS for title in columns if keys[title] == key]
-    others = [title for title in columns if keys[title] not in ROW_NUMBER_HEADINGS and any(columns[title])]
-    others = [title for title in others if not REMARK.fullmatch(keys[title])]
-    if flagged := annotations.one_hot_labels(columns, others, finder, doubtful=bool(headed)):
-        return flagged
-    # Names cannot be counted in the wrong order, so they win over numbers.
-    named = [t for t in headed or others if "pred" not in keys[t] and finder.names_most_of(columns[t])]
-    filled = [title for title in others if columns[title][0]] or others
-    chosen = (named or headed)[:1] if headed else named or filled
-    if len(chosen) > 1:
-        titles = some_of([f"`{title}`" if keys[title] else f"column {int(title) + 1}" for title in chosen])
-        raise InputError(f"several columns could be the class ({titles}): head the right one `label`.")
-    for title in chosen:
-        numbers = bool(_NUMBER.fullmatch(next(filter(None, columns[title]), "")))
-        doubtful = keys[title] and (numbers or not asked_for)
-        if doubtful and not (headed or named or keys[title] in _GRADE_HEADINGS):
-            raise InputError(
-                f"the {'numbers' if numbers else 'values'} under `{title}` may or may not be classes: "
-                "head the column `label`, or remove it."
-            )
-        return list(map(annotations.single_label, columns[title]))
-    return []

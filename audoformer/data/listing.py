@@ -81,6 +81,11 @@ def _compare_numbers_with_folders(entries: list[Entry], classes: list[str], repo
             f"The list's numbers give {len(moved):,} images a class other than their folder's: {at} is the "
             f"model's '{classes[at]}', not '{folder}'. If it counts otherwise, give names or the folder."
         )
+    elif min((at for at, _ in numbered), default=0) == 1 and not any(matches.values()):
+        reporter.warn(
+            f"No label is 0, and 1 is taken for the model's second class, '{classes[1]}'. If the list counts "
+            "from 1, or has -1 for a class, give names."
+        )
 
 
 def _read_folder(root: Path, classes: Collection[str], reporter: Reporter) -> list[Entry]:

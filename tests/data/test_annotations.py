@@ -28,7 +28,13 @@ def rows(heading, form):
 
 def task(name, label):
     choice = {"type": "choices", "value": {"choices": [label]}}
-    annotations = [{"result": [choice]}, {"was_cancelled": True, "result": [{"value": {"choices": ["x"]}}]}]
+    if label == "mug":
+        choice = {"type": "taxonomy", "value": {"taxonomy": [["kitchen", label]]}}
+    annotations = [
+        {"result": [choice]},
+        {},
+        {"was_cancelled": True, "result": [{"value": {"choices": ["x"]}}]},
+    ]
     return {"id": 1, "data": {"image": f"/data/upload/3/0a1b2c3d-{name}"}, "annotations": annotations}
 
 
@@ -80,6 +86,13 @@ def test_a_file_that_gives_no_labels_leaves_the_folders_theirs(tmp_path, name, t
         ),
         ("train.csv", rows("image,level,Remarks", "{stem},{at}.0E+00,blurred")),
         ("train.csv", rows("file,label,class_name", "{name},{row},{label}")),
+        ("train.csv", rows("file,label,species", "{name},{row},{label}")),
+        ("train.csv", rows("file,output,gt", "{name},mug,{at}")),
+        ("train.csv", rows("mask,image,label", "test/{name},train/{name},{label}")),
+        ("train.csv", rows("thumbnail_url,filename,label", "http://a.example/{row}.jpg,{name},{label}")),
+        ("list.csv", rows("filename,full_path,label", "{name},train/{name},{label}")),
+        ("train.csv", rows("file,back_pack,bike,mug,fold", "{name},{flags},1")),
+        ("train.csv", rows("file,species,x,y", "{name},{label},0,{row}")),
         ("train.txt", rows("", "/kaggle/input/set/train/{name} {at}")),
         ("list.txt", rows("", "D:\\data\\train\\{name}: {label}")),
         ("list.csv", rows("path,label", "s3://bucket/train/{url}?signed=a.jpg,{label}")),
@@ -137,12 +150,38 @@ def test_accents_find_their_file_however_they_are_spelt(tmp_path):
     [
         ("a.jpg,0\nb.jpg,#REF!\nc.jpg,1", "line 2: '#REF!' is no number"),
         ("a.jpg,0\na.jpg,1", "several labels"),
+        ("a.jpg,1\nb.jpg,2", "No label is 0"),
+        ("a.jpg,-1\nb.jpg,1", "No label is 0"),
     ],
 )
 def test_a_doubtful_row_is_named(tmp_path, text, warning):
     (tmp_path / "l.csv").write_text(text)
     list_images(tmp_path / "l.csv", CLASSES, reporter := Reporter(quiet=True))
     assert warning in reporter.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("labels", "doubted"),
+    [
+        (["Edema", "Mass", "Edema|Mass"], True),
+        (["0 1 0", "0 0 1"], True),
+        (["0.25", "1.5"], True),
+        (["pack", "back pack", "1-2"], False),
+    ],
+)
+def test_a_sources_tags_and_measurements_are_doubted(tmp_path, labels, doubted):
+    (tmp_path / "l.txt").write_text("".join(f"{at}.jpg {label}\n" for at, label in enumerate(labels)))
+    classes_of(tmp_path / "l.txt", reporter := Reporter(quiet=True))
+    assert ["one class" in warning for warning in reporter.warnings] == [True] * doubted
+
+
+def test_a_sources_domains_and_splits_are_not_silently_its_classes(tmp_path):
+    touch(tmp_path, [f"{part}/{name}/a.jpg" for part in ("amazon", "dslr") for name in CLASSES])
+    classes_of(tmp_path, reporter := Reporter(quiet=True))
+    assert "each has the folders back_pack, bike" in reporter.warnings[0]
+    (tmp_path / "l.csv").write_text("file,split\namazon/mug/a.jpg,train\ndslr/mug/a.jpg,holdout")
+    with pytest.raises(InputError, match="needs a class"):
+        classes_of(tmp_path / "l.csv")
 
 
 def test_a_targets_splits_are_not_its_classes(tmp_path):

@@ -139,6 +139,8 @@ def test_label_maps_name_the_rows_in_the_heads_order(tmp_path, names, nameless):
     id2label = {str(at): name for at, name in enumerate(names)}
     files = {
         "lines.txt": "\n".join(names),
+        "printed list.txt": repr(names).replace(", ", ",\n "),
+        "printed dict.txt": repr(dict(enumerate(names))).replace(", ", ",\n "),
         "list.json": json.dumps(names),
         "config.json": json.dumps({"id2label": id2label}, sort_keys=True),
         "class_to_idx.json": json.dumps({name: names.index(name) for name in reversed(names)}),
@@ -151,6 +153,13 @@ def test_label_maps_name_the_rows_in_the_heads_order(tmp_path, names, nameless):
     for file, text in files.items():
         found = read_class_names(written(tmp_path, file, text), classes)
         assert list(found.items()) == list(zip(classes, names, strict=True)), file
+
+
+@pytest.mark.parametrize("text", ["bike 1\nmug 0", "1 bike\n0 mug", "bike,2\nmug,1"])
+def test_names_whose_numbers_give_another_order_are_refused(tmp_path, text):
+    with pytest.raises(InputError, match="another order"):
+        read_class_names(written(tmp_path, "c.txt", text), ["0", "1"])
+    assert read_class_names(written(tmp_path, "c.txt", "type 1\ntype 0"), ["0", "1"])["0"] == "type 1"
 
 
 def test_shares_under_several_unknown_headings_are_refused(tmp_path):
