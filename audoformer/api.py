@@ -101,8 +101,8 @@ def train_source(
     """
     module = _take_backbone(settings)
     chosen = choose(settings, config, "source")
-    pretrained = functools.cache(lambda: open_backbone(chosen, module))
     folder = _run_folder(out, overwrite, resume, chosen, data, config)
+    pretrained = functools.cache(lambda: open_backbone(folder.former_defaults | chosen, module))
     stage = SourceStage(resolve(chosen), folder, data, lambda: pretrained().preprocessing, quiet)
     stage.prepare(pretrained().with_heads(stage.images.classes), pretrained().settings)
     stage.warn_of_idle(chosen)
@@ -141,7 +141,7 @@ def adapt(
     chosen = choose(settings, config, "adapt")
     refuse_ignored(resolve(chosen), given(settings))
     folder = _run_folder(out, overwrite, resume, chosen, data, labelled, config, model=model)
-    network, resolved = open_model(model, chosen)
+    network, resolved = open_model(model, folder.former_defaults | chosen)
     labelled = resolved.labels if labelled is None else labelled
     stage = AdaptationStage(resolved, folder, data, network.classes, network.preprocessing, labelled, quiet)
     stage.prepare_from(Lineage(network, model, chosen), resolved, epochs_given="epochs" in chosen)
@@ -184,7 +184,8 @@ def run(
     source_folder, adapted_folder = _stage_folders(
         out, overwrite, resume, chosen, source, target, labelled, config
     )
-    pretrained = functools.cache(lambda: open_backbone(chosen, module))
+    former = source_folder.former_defaults | adapted_folder.former_defaults
+    pretrained = functools.cache(lambda: open_backbone(former | chosen, module))
     first = SourceStage(resolve(chosen), source_folder, source, lambda: pretrained().preprocessing, quiet)
     resolved, classes = pretrained().settings, first.images.classes
     labelled = resolved.labels if labelled is None else labelled

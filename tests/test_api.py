@@ -34,7 +34,7 @@ def test_adaptation_repairs_a_shifted_domain_and_says_what_ran(tmp_path, source_
         assert scores.accuracy == summary[f"accuracy_{moment}"]
         assert scores.mean_class_accuracy == summary[f"mean_class_accuracy_{moment}"]
     assert summary["backends"] == {
-        "mmd": "cpu",
+        "mmd": None,
         "knn": knn.resolve_backend(torch.device("cpu")),
         "loader": "memory",
         "compile": False,

@@ -12,16 +12,11 @@ from audoformer.experiments.tables import Cell, Table
 from audoformer.experiments.workspace import Workspace, read_scores
 from audoformer.methods import adaptation, choose, find_method
 from audoformer.runs.inputs import input_files
-from audoformer.settings import Settings, resolve
+from audoformer.settings import PRESETS, Settings, resolve
 
 BACKBONES = {"vit-b": Settings.backbone, "deit-b": "deit_base_patch16_224.fb_in1k"}
 PAPER_METHODS = ("gsfda", "shot++", "audoformer")
 _VARIED_HERE = {"backbone": "--backbones", "method": "--methods", "seed": "--seeds", "adm": "--ablations"}
-_LOSSES_IN_TURN: dict[str, dict[str, Any]] = {
-    "L_im": {"method": "im"},
-    "L_im + L_cst": {"method": "audoformer", "beta": 0.0},
-    "L_im + L_cst + L_cmk": {"method": "audoformer"},
-}
 
 Scores = dict[str, Any]
 """`accuracy`, `mean_class_accuracy` and `class_accuracy`."""
@@ -136,8 +131,14 @@ class _Study:
 
     def loss_ablation(self, backbones: Sequence[str]) -> Table:
         table = self._table("each loss in turn", ["losses", "ours", "paper"])
+        beta = self.chosen.get("beta") or PRESETS["paper"]["beta"]
+        in_turn: dict[str, dict[str, Any]] = {
+            "L_im": {"method": "im"},
+            "L_im + L_cst": {"method": "audoformer", "beta": 0.0},
+            "L_im + L_cst + L_cmk": {"method": "audoformer", "beta": beta},
+        }
         for backbone in backbones:
-            grids = {name: self._adapted(backbone, changes) for name, changes in _LOSSES_IN_TURN.items()}
+            grids = {name: self._adapted(backbone, changes) for name, changes in in_turn.items()}
             grids = {"Source only": self._source_only(backbone, {}), **grids}
             for (name, grid), theirs in zip(
                 grids.items(), paper.LOSS_ABLATION[self.dataset.name], strict=True

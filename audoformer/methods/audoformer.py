@@ -16,7 +16,7 @@ from audoformer.methods.shared.base import Adaptation, Conclusion, Observe, Step
 from audoformer.methods.shared.losses import both_cross_entropies, information_maximisation, mean_of
 from audoformer.model.head_update import absorb, reachable_logits, through_head
 from audoformer.model.network import AudoFormer
-from audoformer.settings import Settings
+from audoformer.settings import Settings, reads_adm
 from audoformer_kernels import cmk_mmd, knn, mmd
 
 
@@ -46,7 +46,7 @@ class AudoFormerMethod(Adaptation):
 
     def __init__(self, model: AudoFormer, settings: Settings, device: torch.device, count: int) -> None:
         super().__init__(model, settings, device, count)
-        self.needs_adm = settings.adm_loss or settings.pseudo_labels == "centroids"
+        self.needs_adm = reads_adm(settings)
         if settings.adm_loss:
             self.adm_use = "always"
         elif self.needs_adm or (model.adm is not None and settings.epochs):

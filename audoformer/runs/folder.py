@@ -16,7 +16,7 @@ from audoformer.files import json_bytes
 from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
 from audoformer.runs import checkpoint_file
-from audoformer.runs.migrations import FORMAT_VERSION, require_known_format, upgraded_inputs
+from audoformer.runs.migrations import FORMAT_VERSION, FORMER_DEFAULTS, require_known_format, upgraded_inputs
 from audoformer.runs.names import (
     ANALYSIS,
     CHECKPOINT,
@@ -55,18 +55,28 @@ class RunFolder:
         self._require_room()
 
     @cached_property
-    def resumed_version(self) -> int | None:
-        """The format of the work that --resume would go on from. What is wrong with it is said later."""
+    def _resumed_inputs(self) -> dict[str, Any]:
+        """Of the work that --resume would go on from. What is wrong with it is said later."""
+        if not self.resume:
+            return {}
         try:
-            if self.resume and self._holds(CHECKPOINT):
-                return int(checkpoint_file.read_facts(self.checkpoint)["inputs"].get("began_as", 1))
-            return (
-                json.loads((self.path / SUMMARY).read_bytes())["inputs"].get("began_as", 1)
-                if self.resume
-                else None
-            )
+            if self._holds(CHECKPOINT):
+                return dict(checkpoint_file.read_facts(self.checkpoint)["inputs"])
+            return dict(json.loads((self.path / SUMMARY).read_bytes())["inputs"])
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            return None
+            return {}
+
+    @property
+    def resumed_version(self) -> int | None:
+        """The format of that work."""
+        return self._resumed_inputs.get("began_as", 1) if self._resumed_inputs else None
+
+    @property
+    def former_defaults(self) -> dict[str, Any]:
+        """Those that it began with."""
+        return {
+            name: value for name, value in FORMER_DEFAULTS.items() if self._resumed_inputs.get(name) == value
+        }
 
     def _holds(self, *names: str) -> list[str]:
         return [name for name in names if (self.path / name).exists()]

@@ -13,6 +13,8 @@ from audoformer.settings import SETTINGS
 FORMAT_VERSION = 2
 ADDED_SETTINGS = ("mean", "std", "guide", "prompt", "labels", "unknown")
 """Since version 1."""
+FORMER_DEFAULTS = {"adm": True, "beta": 0.1}
+"""A run that began with one of these keeps it when it is resumed, since its command need not name it."""
 
 
 def require_known_format(content: Mapping[str, Any]) -> None:

@@ -12,7 +12,17 @@ from audoformer.settings.definitions import (
     shown,
     value_type,
 )
-from audoformer.settings.resolving import DEMO, INHERITED, PRESETS, choose, deciding, given, resolve
+from audoformer.settings.resolving import (
+    DEMO,
+    INHERITED,
+    PRESETS,
+    asks_for_adm,
+    choose,
+    deciding,
+    given,
+    reads_adm,
+    resolve,
+)
 
 __all__ = [
     "DEMO",
@@ -21,6 +31,7 @@ __all__ = [
     "SETTINGS",
     "Job",
     "Settings",
+    "asks_for_adm",
     "checked",
     "choose",
     "deciding",
@@ -29,6 +40,7 @@ __all__ = [
     "given",
     "names_for",
     "numbers",
+    "reads_adm",
     "resolve",
     "shown",
     "value_type",

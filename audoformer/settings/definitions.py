@@ -155,7 +155,7 @@ class Settings:
         "Only gsfda changes the source stage.",
     )
     adm: bool | None = _setting(
-        None, "Method", _SOURCE, "Train the auxiliary domain module (ADM).", unset="for a ViT"
+        None, "Method", _SOURCE, "Train the auxiliary domain module (ADM).", unset="if a setting needs it"
     )
     label_smoothing: float = _setting(
         0.1, "Method", _SOURCE, "Label smoothing in the source stage.", at_least=0, below=1
@@ -197,7 +197,7 @@ class Settings:
         at_least=1,
     )
     alpha: float = _setting(0.3, "Method", _ADAPT, "Weight of the pseudo-label loss.", at_least=0)
-    beta: float = _setting(0.1, "Method", _ADAPT, "Weight of the conditional MMD.", at_least=0)
+    beta: float = _setting(0.0, "Method", _ADAPT, "Weight of the conditional MMD.", at_least=0)
     centroid_momentum: float = _setting(
         0.0, "Method", _ADAPT, "Share of the previous centroids kept at a refresh.", at_least=0, below=1
     )

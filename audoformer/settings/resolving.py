@@ -20,6 +20,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "pseudo_labels": "centroids",
         "refit": False,
         "adm_loss": True,
+        "beta": 0.1,
         "centroid_momentum": 0.99,
         "cached_views": 0,
         "live_banks": False,
@@ -65,6 +66,18 @@ def deciding(settings: Settings, job: Job) -> dict[str, Any]:
     if "method" in values:
         values["method"] = str(settings.method)
     return values | own if job == "adapt" else values
+
+
+def reads_adm(settings: Settings) -> bool:
+    """Whether the default method's labels or loss need an ADM."""
+    return settings.adm_loss or settings.pseudo_labels == "centroids"
+
+
+def asks_for_adm(chosen: Mapping[str, Any]) -> bool:
+    """Whether the source stage gives a ViT an ADM."""
+    settings = resolve(chosen)
+    implied = reads_adm(settings) or settings.preset == "paper" or "attention_decay" in chosen
+    return implied if settings.adm is None else settings.adm
 
 
 def given(keywords: Mapping[str, Any]) -> dict[str, Any]:

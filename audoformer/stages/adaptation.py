@@ -27,7 +27,7 @@ from audoformer.runs.lineage import Lineage
 from audoformer.runs.predictions import decide
 from audoformer.runs.scores import score
 from audoformer.runs.storage import model_files
-from audoformer.settings import Settings
+from audoformer.settings import Settings, reads_adm
 from audoformer.stages.classes_draft import suggest_classes
 from audoformer.stages.guidance import guide_evidence
 from audoformer.stages.stage import Outcome, Stage
@@ -95,7 +95,7 @@ class AdaptationStage(Stage):
 
     def require_suited(self, model: AudoFormer) -> None:
         settings = self.settings
-        if self._adaptation is AudoFormerMethod and (settings.adm_loss or settings.pseudo_labels != "graph"):
+        if self._adaptation is AudoFormerMethod and reads_adm(settings):
             require_vit(
                 model.backbone, "The paper's ADM (--preset paper, --adm-loss, --pseudo-labels centroids)"
             )

@@ -55,7 +55,7 @@ def _of_the_stage(methods: Sequence[Method]) -> Rules:
     if isinstance(method, AudoFormerMethod):
         by_centroids = settings.pseudo_labels == "centroids"
         if not settings.beta:
-            yield ["easy_samples", *["centroid_momentum"] * (not by_centroids)], "with --beta 0"
+            yield ["easy_samples", *["centroid_momentum"] * (not by_centroids)], "while --beta is 0"
         if method.epochs + (by_centroids and settings.refit) < 2:
             yield ["centroid_momentum"], "with --epochs 1, which finds the centroids once"
 

@@ -19,8 +19,9 @@ from tests.training import shared_work
 
 vit, source, target, out = sys.argv[1:]
 settings = dict(backbone=vit, image_size=32, source_epochs=1, epochs=2, device="cpu", precision="fp32")
-audoformer.run(source, target, out + "/pixels", batch_size=13, **settings)
-audoformer.run(source, target, out + "/cached", batch_size=13, train_blocks=1, cache_gib=2e-4, **settings)
+papers, cached = dict(adm=True, beta=0.1), dict(train_blocks=1, cache_gib=2e-4)
+audoformer.run(source, target, out + "/pixels", batch_size=13, **papers, **settings)
+audoformer.run(source, target, out + "/cached", batch_size=13, **cached, **papers, **settings)
 audoformer.run(source, target, out + "/mixed", batch_size=13, method="shot++", **settings)
 audoformer.run(source, target, out + "/masked", batch_size=13, method="gsfda", **settings)
 shared_work.run(out + "/pixels/source", vit, target, out)
@@ -28,7 +29,7 @@ if torch.distributed.is_initialized():
     # Traces the collectives and the backward pass as Inductor would, in a tenth of the time.
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
     settings |= dict(compile=True, grad_checkpoint=True)
-    audoformer.run(source, target, out + "/compiled", batch_size=13, **settings)
+    audoformer.run(source, target, out + "/compiled", batch_size=13, **papers, **settings)
 """
 
 

@@ -22,7 +22,7 @@ from tests.support import QUICK, assert_same_training, image_set, logged
 def started_loop(request, source_model, confusing_images):
     def start(device, **chosen):
         model, images = load_model(source_model)[0], image_set(confusing_images)
-        settings = Settings(batch_size=8, **chosen)
+        settings = Settings(batch_size=8, beta=0.1, **chosen)
         if request.param == "source":
             method = SourceTraining(model, settings, device, torch.arange(len(images)) % 3)
         else:
@@ -78,6 +78,8 @@ def run_on_gpu(tmp_path, backbone, source_images, confusing_images, monkeypatch)
         "device": "cuda",
         "source_epochs": 2,
         "epochs": 2,
+        "adm": True,
+        "beta": 0.1,
     }
 
     def call(name, **settings):
