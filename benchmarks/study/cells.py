@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from audoformer.data.image_set import Reading, open_images
+from audoformer.data.checking import Reading
+from audoformer.data.image_set import open_images
 from audoformer.reporting import Reporter
 from audoformer.runs.opening import open_backbone
 from audoformer.runtime.checks import check_machine
@@ -76,7 +77,7 @@ def untrained(settings, folder):
 
 
 def world():
-    return World.join(check_machine(resolve({})))
+    return World.join(check_machine(resolve({}), QUIET))
 
 
 def train(method, images):
