@@ -44,13 +44,12 @@ def entry(public):
     constructors = [f for base in own for f in base.body if getattr(f, "name", "") == "__init__"]
     call = code(signature(node.name, constructors[0])) + "\n" if constructors else ""
     call = re.sub(r"(?<==)[A-Z_]{2,}\b", lambda name: repr(getattr(inspect.getmodule(public), name[0])), call)
-    found = list(members(node))
-    listed = "".join(f"- `{shown}`: {said}\n" for shown, said in found if said)
-    plain = ", ".join(f"`{shown}`" for shown, said in found if not said)
-    text = f"### {node.name}\n\n{call}{prose(node)}\n"
-    if found:
-        text += f"\n{textwrap.fill(f'Members: {plain}', WIDTH, break_on_hyphens=False).strip()}\n"
-    return text + (f"\n{listed}" if listed else "")
+    text, found = f"### {node.name}\n\n{call}{prose(node)}\n", list(members(node))
+    if any(said for _, said in found):
+        bullets = (f"- `{shown}`: {said}".removesuffix(": ") for shown, said in found)
+        return text + "\nMembers:\n\n" + "\n".join(bullets) + "\n"
+    names = ", ".join(f"`{shown}`" for shown, _ in found)
+    return text + (f"\nMembers: {names}\n" if found else "")
 
 
 def parsed(public):
