@@ -72,7 +72,8 @@ def read(folder, encoder, domain, *keys):
 def source_logits(folder, source, embeddings):
     known, labels = read(folder, "dinov2", source, "embeddings", "labels")
     targets = F.one_hot(labels) * (1 - tasks.SMOOTHING) + tasks.SMOOTHING / (labels.max() + 1)
-    return fit_head(known, torch.zeros_like(targets), targets).apply(embeddings, 0.0)
+    head = fit_head(known, torch.zeros_like(targets), targets)
+    return embeddings @ head.weight + head.bias
 
 
 def cuts(task):

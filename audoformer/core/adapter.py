@@ -14,11 +14,13 @@ from torch import Tensor
 
 from audoformer.core import memory
 from audoformer.core.arguments import Array, as_class_shares, as_evidence
+from audoformer.core.copies import GraphCache
 from audoformer.core.evidence import Evidence
 from audoformer.core.fitter import Findings, Fitter
 from audoformer.core.head import HeadUpdate
 from audoformer.core.labelling import NEIGHBOURS
 from audoformer.core.outputs import Outputs
+from audoformer.core.tiles import by_rows
 from audoformer.errors import InputError
 from audoformer_kernels.knn import resolve_backend
 
@@ -89,7 +91,7 @@ class Adapter:
         """
         self._take(None, embeddings, logits, guide_embeddings, guide_logits, labels)
         self._fitted()
-        return self
+        return self._own_rows()
 
     def partial_fit(
         self,
@@ -106,7 +108,9 @@ class Adapter:
         The fit itself waits until a result is read, so small batches cost little. `labels_`,
         `probabilities_` and `unknown_scores_` are then those of the last batch.
         """
-        return self._take(self._rows, embeddings, logits, guide_embeddings, guide_logits, labels)
+        first = self._rows is None
+        self._take(self._rows, embeddings, logits, guide_embeddings, guide_logits, labels)
+        return self._own_rows() if first else self
 
     def predict_proba(self, embeddings: Array, logits: Array) -> Result:
         """[N, C] calibrated probabilities by the fitted head, from the original model's outputs."""
@@ -165,13 +169,17 @@ class Adapter:
     def __sklearn_is_fitted__(self) -> bool:
         return self._rows is not None
 
-    def _take(self, earlier: memory.Memory | None, *arguments: Array | None) -> Self:
+    def _take(self, earlier: memory.Memory | None, *arguments: Array | None) -> None:
         evidence = as_evidence(**dict(zip(Evidence._fields, arguments, strict=True)))
         fitter = self._new_fitter(evidence.logits)
         batch = evidence._replace(labels=evidence.given).present()
         self._rows = memory.joined(earlier and memory.bounded(earlier), batch, fitter.seed)
         self._fitter, self._fit = fitter, None
         self._last_count, self._gives_tensors = len(evidence.logits), _has_tensor(*arguments[:-1])
+
+    def _own_rows(self) -> Self:
+        """The caller may now overwrite its arrays. `fit` copies only the sample that is left of them."""
+        self._rows = {name: part.clone() for name, part in (self._rows or {}).items()}
         return self
 
     def _new_fitter(self, logits: Tensor) -> Fitter:
@@ -195,7 +203,7 @@ class Adapter:
             if not (rows["labels"] >= 0).any():
                 del rows["labels"]
             with _in_fp32(rows["logits"].device):
-                self._fit = _fit_once(replace(self._fitter, state={}), Evidence(**rows))
+                self._fit = _fit_once(replace(self._fitter, state={}, graphs=GraphCache()), Evidence(**rows))
             self._rows = memory.bounded(self._rows)
         return self._fit
 
@@ -213,18 +221,16 @@ class Adapter:
 
 
 def _fit_once(fitter: Fitter, evidence: Evidence) -> _Fit:
-    labelling = fitter(evidence, calibrated=True)
-    embeddings = evidence.embeddings
-    adapted = labelling.head.apply(embeddings, evidence.logits)
+    head, embeddings = fitter(evidence, calibrated=True).head, evidence.embeddings
+    adapted = head.apply(embeddings, evidence.logits)
     before, after = (Outputs(embeddings, part, None, None, embeddings) for part in (evidence.logits, adapted))
     findings = fitter.conclude(evidence, before, after)
-    return _Fit(
-        labelling.head, _led_by(findings.labels, adapted.softmax(dim=1)), findings._replace(memory={})
-    )
+    return _Fit(head, by_rows(_led_by, findings.labels, adapted, out=adapted), findings._replace(memory={}))
 
 
-def _led_by(labels: Tensor, probs: Tensor) -> Tensor:
-    """Where the head could not follow a label, that class and the head's favourite change places."""
+def _led_by(labels: Tensor, logits: Tensor) -> Tensor:
+    """The softmax. Where the head could not follow a label, that class and its favourite change places."""
+    probs = logits.softmax(dim=1)
     top, favourite = probs.max(dim=1, keepdim=True)
     wanted = labels[:, None].where(labels[:, None] >= 0, favourite)
     return probs.scatter(1, favourite, probs.gather(1, wanted)).scatter(1, wanted, top)

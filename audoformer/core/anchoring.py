@@ -3,8 +3,12 @@
 A head fitted to hard labels learns that a class with no images does not exist, and forgets it.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
+
+from audoformer.core.tiles import by_rows
 
 _ENOUGH = 4.0  # images of a class, for about two thirds of full evidence
 _COVERAGE_POWER = 8  # a head that is free of its anchor harms every missing class, so few may be missing
@@ -30,6 +34,10 @@ def density(counts: Tensor) -> float:
 
 def anchored_targets(original_logits: Tensor, probs: Tensor, labels: Tensor, freedom: float) -> Tensor:
     """With `freedom` 1 the smoothed `probs`, and with 0 the original model's; both led by `labels`."""
+    return by_rows(partial(_targets, freedom), original_logits, probs, labels)
+
+
+def _targets(freedom: float, original_logits: Tensor, probs: Tensor, labels: Tensor) -> Tensor:
     own = original_logits.argmax(dim=1, keepdim=True) == labels[:, None]
     kept = original_logits.where(own, _led_by(labels, original_logits, _LEAD))
     free = _led_by(labels, (probs * (1 - _SMOOTHING) + _SMOOTHING / probs.shape[1]).log(), _SOFT_LEAD)

@@ -1,10 +1,10 @@
 """Turn what a user hands to `Adapter` into checked fp32 tensors on one device."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from audoformer.core.evidence import Evidence
@@ -54,8 +54,8 @@ def as_class_shares(shares: str | Array, classes: int) -> str | Tensor:
 
 def _tensor(name: str, values: Array) -> Tensor:
     try:
-        # np.array copies, which also serves read-only and reversed arrays.
-        tensor = values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+        # Only an array that torch cannot share, such as a read-only or reversed one, is copied.
+        tensor = values.detach() if isinstance(values, Tensor) else torch.from_numpy(_shareable(values))
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"`{name}` is not an array of numbers: {first_line(error)}") from error
     if tensor.is_complex() or tensor.layout != torch.strided:
@@ -63,11 +63,16 @@ def _tensor(name: str, values: Array) -> Tensor:
     return tensor
 
 
+def _shareable(values: ArrayLike) -> NDArray[Any]:
+    array = np.asarray(values)
+    return array if array.flags.carray and min(array.strides, default=0) >= 0 else array.copy()
+
+
 def _matrix(name: str, values: Array) -> Tensor:
     matrix = _tensor(name, values).float()
     if matrix.ndim != 2 or not matrix.numel():
         raise InputError(f"`{name}` must be a matrix with a row for each image, not {tuple(matrix.shape)}.")
-    unusable = ~(matrix.abs().amax(dim=1) < _LARGEST)
+    unusable = ~(matrix.amax(dim=1).maximum(-matrix.amin(dim=1)) < _LARGEST)
     if unusable.any():
         raise InputError(f"`{name}` has a NaN, infinite or huge value in row {int(unusable.nonzero()[0])}.")
     return matrix.contiguous()

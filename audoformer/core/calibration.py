@@ -23,9 +23,12 @@ def expected_accuracy(graph: Graph, logits: Tensor, probs: Tensor, labels: Tenso
     return math.pow((float(believed + unaided) + graph.agreement(predicted)) / 3, _CAUTION)
 
 
+def sample_of(rows: Tensor) -> Tensor:
+    return rows[:: math.ceil(len(rows) / _SAMPLE)]
+
+
 def scale_for(logits: Tensor, accuracy: float) -> float:
     """The factor on `logits` that makes their mean confidence `accuracy`. It changes no prediction."""
-    logits = logits[:: math.ceil(len(logits) / _SAMPLE)]
     low, high = 1 / _WIDEST_SCALE, _WIDEST_SCALE
     for _ in range(_BISECTIONS):
         middle = math.sqrt(low * high)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from audoformer.core import propagation
 from audoformer.core.graph import Graph
+from audoformer.core.tiles import class_sums, is_large, product
 
-_SPLITS = 2  # into halves, at random; the agreement over two varies by about 0.02
+_SPLITS = 2  # into halves, at random; their mean varies by about 0.02, as one does in a large sample
 
 
 class Replication(NamedTuple):
@@ -26,7 +27,8 @@ def replicate(
     if len(new) < 2:
         return Replication(0.0, new)
     random, agreement, predictions = torch.Generator().manual_seed(seed), 0.0, torch.empty_like(new)
-    for _ in range(_SPLITS):
+    splits = 1 if is_large(new) else _SPLITS
+    for _ in range(splits):
         halves = torch.randperm(len(new), generator=random).to(new.device).chunk(2)
         for seen, unseen in (halves, halves[::-1]):
             half, known = graph.among(seen), None if given is None else given[seen]
@@ -35,8 +37,8 @@ def replicate(
             else:
                 probs = propagation.clustered_probs(half, logits[seen], prior, known)
             centroids = F.normalize(probs.T @ half.whitened)
-            predictions[unseen] = (graph.whitened[unseen] @ centroids.T).argmax(dim=1)
-        agreement += float((predictions == new).float().mean()) / _SPLITS
+            predictions[unseen] = product(graph.whitened[unseen], centroids.T).argmax(dim=1)
+        agreement += float((predictions == new).float().mean()) / splits
     return Replication(agreement, predictions)
 
 
@@ -45,8 +47,8 @@ def naming_margin(logits: Tensor, new: Tensor) -> float:
 
     The logits are averaged over the class first, which cancels their noise and leaves their mistakes.
     """
-    members = torch.zeros_like(logits).scatter_(1, new[:, None], 1.0)
-    means = members.T @ standardised(logits) / members.sum(dim=0).clamp(min=1)[:, None]
+    sizes = new.bincount(minlength=logits.shape[1])
+    means = class_sums(standardised(logits), new, len(sizes)) / sizes.clamp(min=1)[:, None]
     rivals = means.diagonal_scatter(torch.full_like(means[0], -torch.inf)).amax(dim=1)
     return float((means.diagonal() - rivals)[new].mean())
 

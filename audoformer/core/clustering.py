@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from audoformer.core.tiles import class_sums, product
+
 _SEEDING_ROUNDS = 32  # up to this many clusters are seeded one by one, and more in batches
 _ITERATIONS = 10
 _SHUFFLES = 8  # that estimate the mutual information of chance
@@ -20,12 +22,12 @@ def k_means(points: Tensor, k: int) -> Tensor:
         luck = torch.empty(len(points)).exponential_(generator=random).to(points.device)
         seeds.append(points[(distances.square() / luck).topk(min(batch, k - done)).indices])
         distances = distances.minimum(1 - (points @ seeds[-1].T).amax(dim=1))
-    centres = torch.cat(seeds)
-    for _ in range(_ITERATIONS):
-        clusters = (points @ centres.T).argmax(dim=1)
-        sizes = clusters.bincount(minlength=k)
-        members = clusters.argsort(stable=True)
-        centres = F.normalize(F.embedding_bag(members, points, sizes.cumsum(dim=0) - sizes, mode="sum"))
+    clusters = product(points, torch.cat(seeds).T).argmax(dim=1)
+    for _ in range(_ITERATIONS - 1):
+        last, centres = clusters, F.normalize(class_sums(points, clusters, k))
+        clusters = product(points, centres.T).argmax(dim=1)
+        if torch.equal(last, clusters):
+            break
     return clusters
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from audoformer.core.graph import Graph
+from audoformer.core.tiles import by_rows
 
 _COPY = 0.55  # the whitened cosine of frames is about 0.75, and that of an image and its nearest other 0.25
 _CROWDED = 0.3  # the share of the edges that copies must take before they are worth a second graph
@@ -46,8 +47,8 @@ def graph_of_originals(
     """A graph with one node for each group of near copies."""
     graph = Graph(spaces, classes, neighbours, knn_backend, space_weights)
     rows = torch.arange(len(spaces[0]), device=spaces[0].device)
-    if merge and _joins_copies(graph).float().mean() > _CROWDED:
-        groups = _components(graph.neighbours.where(_joins_copies(graph), rows[:, None]))
+    if merge and (joins := _joins_copies(graph)).float().mean() > _CROWDED:
+        groups = _components(graph.neighbours.where(joins, rows[:, None]))
         # A tight group of over half an average class may be the class itself.
         groups = groups.where(groups.bincount()[groups] <= len(rows) / (2 * classes), rows)
         copies = Copies(*groups.unique(return_inverse=True, return_counts=True)[1:])
@@ -60,10 +61,45 @@ def graph_of_originals(
     return graph, Copies(rows, torch.ones_like(rows))
 
 
+class GraphCache:
+    """`graph_of_originals`, which gives its last answer again while the embeddings are the same."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, Tensor, tuple[Graph, Copies]] | None = None
+
+    def __call__(
+        self,
+        spaces: Sequence[Tensor],
+        classes: int,
+        neighbours: int,
+        knn_backend: str,
+        space_weights: Sequence[float] | None = None,
+        merge: bool = True,
+    ) -> tuple[Graph, Copies]:
+        shares = list(space_weights or ()) if len(spaces) > 1 else []
+        key = classes, neighbours, shares, merge, [(space.shape, space.device) for space in spaces]
+        # Banks are overwritten in place, so only their values can tell; and a copy would double them.
+        sketch = torch.cat([by_rows(_sketch, space) for space in spaces])
+        if self._last is None or self._last[0] != key or not torch.equal(self._last[1], sketch):
+            self._last = None  # frees its memory for the next
+            built = graph_of_originals(spaces, classes, neighbours, knn_backend, space_weights, merge)
+            self._last = key, sketch, built
+        return self._last[2]
+
+
+def _sketch(rows: Tensor) -> Tensor:
+    """Each row's product with one random direction."""
+    return (rows * torch.randn(rows.shape[1], generator=torch.Generator().manual_seed(0)).to(rows)).sum(dim=1)
+
+
 def _joins_copies(graph: Graph) -> Tensor:
     """For each edge."""
-    cosines = [torch.linalg.vecdot(graph.whitened, graph.whitened[column]) for column in graph.neighbours.T]
-    return torch.stack(cosines, dim=1) > _COPY
+
+    def cosines(points: Tensor, neighbours: Tensor) -> Tensor:
+        others = (graph.whitened.index_select(0, column) for column in neighbours.T)
+        return torch.stack([torch.linalg.vecdot(points, other) for other in others], dim=1)
+
+    return by_rows(cosines, graph.whitened, graph.neighbours) > _COPY
 
 
 def _components(links: Tensor) -> Tensor:

@@ -4,21 +4,23 @@
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from audoformer.core import few_labels, guide, health, memory, unknown
+from audoformer.core import few_labels, guide, health, likeliest, memory, unknown
 from audoformer.core.clusters import with_named_clusters
+from audoformer.core.copies import GraphCache
 from audoformer.core.evidence import Evidence
 from audoformer.core.head import HeadUpdate, fit_head
 from audoformer.core.labelling import Labeller, Labelling
 from audoformer.core.memory import Memory
 from audoformer.core.outputs import Outputs
 from audoformer.core.survey import Survey, weighted_spaces
+from audoformer.core.tiles import by_rows
 from audoformer.core.unknown import Detector
 
 _LABELLER = "labeller."
@@ -51,6 +53,7 @@ class Fitter:
     """An earlier run's `Findings.memory`."""
     plain: bool = False
     """As `Labeller`'s."""
+    graphs: GraphCache = field(default_factory=GraphCache)
 
     def __call__(
         self,
@@ -75,10 +78,10 @@ class Fitter:
         labelling = self._label(labeller, start, labels, reach, calibrated)
         state.update({_LABELLER + name: part for name, part in labeller.state.items()})
         state.update(
-            labels=labelling.labels.where(known, -1),
-            targets=labelling.targets * known[:, None],
-            freedom=evidence.logits.new_tensor(labelling.freedom),
+            labels=labelling.labels.where(known, -1), freedom=evidence.logits.new_tensor(labelling.freedom)
         )
+        likeliest.store(state, "targets", labelling.targets)
+        state["targets"] = state["targets"] * known[:, None]
         if self.memory is not None:
             head = _fit_to(self._remembered(evidence, classify), self._rows(evidence), reach=reach)
             labelling = labelling._replace(head=head._replace(scale=labelling.head.scale))
@@ -101,6 +104,7 @@ class Fitter:
             evidence=witnesses,
             weights=self._known.float() if self.unknown else None,
             seed=self.seed,
+            graphs=self.graphs,
         )
         strange = float((scores > unknown.THRESHOLD).float().mean())
         findings["evidence"] = {
@@ -111,6 +115,8 @@ class Fitter:
             "unknown_share": strange,
             "earlier_images": 0 if self.memory is None else len(self.memory["labels"]),
         }
+        if "neighbour_recall" in labeller.state:
+            findings["evidence"]["neighbour_recall"] = float(labeller.state["neighbour_recall"])
         warnings = [warning] if warning else []
         if evidence.guide_logits is not None and not trust.logits:
             warnings.append(
@@ -127,13 +133,13 @@ class Fitter:
         )
         weight = max(float(self.state["freedom"]), _ANCHORED_WEIGHT)
         kept = memory.bounded(memory.joined(self.memory, self._rows(evidence), self.seed, weight))
-        kept = {name: part.cpu().contiguous() for name, part in kept.items()}
+        kept = {name: part.to("cpu", copy=True).contiguous() for name, part in kept.items()}
         return Findings(self.state["labels"], scores, findings, warnings, detector, kept)
 
     @property
     def _labeller(self) -> Labeller:
         own = {name.removeprefix(_LABELLER): part for name, part in self.state.items() if _LABELLER in name}
-        return Labeller(self.class_shares, self.neighbours, self.knn_backend, own, plain=self.plain)
+        return Labeller(self.class_shares, self.neighbours, self.knn_backend, own, self.plain, self.graphs)
 
     @property
     def _trust(self) -> guide.Trust:
@@ -147,7 +153,7 @@ class Fitter:
         """The model's logits, with what the guide and the true labels add to them."""
         if "advice" not in self.state:
             return evidence.logits
-        return self.state["own_factor"] * evidence.logits + self.state["advice"]
+        return (self.state["own_factor"] * evidence.logits).add_(self.state["advice"])
 
     def _label(
         self,
@@ -190,16 +196,19 @@ class Fitter:
         head = _fit_to(self._remembered(evidence, None), reach=reach)
         return evidence._replace(logits=head.apply(evidence.embeddings, evidence.logits))
 
+    def _survey(self, evidence: Evidence) -> Survey:
+        return Survey(evidence, self.neighbours, self.knn_backend, self.seed, self.graphs)
+
     def _decide(self, evidence: Evidence) -> None:
         """Only the unadapted model can be weighed: training makes it agree with the others."""
-        survey = Survey(evidence, self.neighbours, self.knn_backend, self.seed)
+        survey = self._survey(evidence)
         trust = guide.weigh(survey)
         logits = guide.combined(survey.nodes, *guide.factors(survey.nodes, trust.logits))
         scores = unknown.stranger_scores(survey.graph(trust.embeddings), logits, guided=trust.logits > 0)
         self.state["unknown_scores"] = survey.to_rows(scores, trust.embeddings).where(evidence.given < 0, 0.0)
         if any(trust) or (evidence.given >= 0).any():
             if not self._known.all():
-                survey = Survey(evidence.rows(self._known), self.neighbours, self.knn_backend, self.seed)
+                survey = self._survey(evidence.rows(self._known))
                 trust = guide.weigh(survey)
             self._advise(evidence, survey, trust)
         self.state["trust"] = scores.new_tensor(trust)
@@ -211,17 +220,25 @@ class Fitter:
         logits = combined = guide.combined(survey.nodes, own, guides)
 
         def for_rows(values: Tensor) -> Tensor:
-            return torch.zeros_like(evidence.logits).index_put(
-                (known,), survey.to_rows(values, trust.embeddings)
-            )
+            rows = survey.to_rows(values, trust.embeddings)
+            return rows if known.all() else torch.zeros_like(evidence.logits).index_put_((known,), rows)
 
         if (given >= 0).any():
             logits = few_labels.corrected(graph, logits, given)
             self.state["probe_votes"] = for_rows(few_labels.probe_votes(graph, logits, given))
         if trust.embeddings and not trust.logits:
             logits = with_named_clusters(survey, trust.embeddings, logits)
-        advised = guide.centred(guide.combined(evidence, own, guides) + for_rows(logits - combined))
-        self.state.update(own_factor=logits.new_tensor(own), advice=advised - own * evidence.logits)
+
+        def advice(change: Tensor, model: Tensor, guided: Tensor | None = None) -> Tensor:
+            both = own * model + (0.0 if guided is None else guides * guided)
+            return guide.centred(both + change) - own * model
+
+        change = for_rows(logits - combined)
+        second = [] if evidence.guide_logits is None else [evidence.guide_logits]
+        self.state.update(
+            own_factor=logits.new_tensor(own),
+            advice=by_rows(advice, change, evidence.logits, *second, out=change),
+        )
 
     def _rows(self, evidence: Evidence) -> dict[str, Tensor]:
         """What is remembered of each image. A stranger's targets are all 0."""
@@ -229,7 +246,7 @@ class Fitter:
             "embeddings": evidence.embeddings,
             "logits": evidence.logits,
             "labels": evidence.given,
-            "targets": self.state["targets"],
+            "targets": likeliest.load(self.state, "targets", evidence.logits.shape[1]),
             "freedom": self.state["freedom"].expand(len(evidence.logits)),
         }
 

@@ -10,11 +10,12 @@ from torch import Tensor
 from audoformer.core import anchoring, checks
 from audoformer.core.centroids import assign_to_centroids
 from audoformer.core.clustering import adjusted_mutual_information, k_means
-from audoformer.core.copies import graph_of_originals
+from audoformer.core.copies import GraphCache, graph_of_originals
 from audoformer.core.evidence import Evidence
 from audoformer.core.labelling import NEIGHBOURS
 from audoformer.core.outputs import Outputs
 from audoformer.core.propagation import effective_classes, fits_uniform_prior, misplaced_share
+from audoformer.core.tiles import class_sums
 from audoformer.core.verdict import Signs, judge
 
 # The images are in the order of their digests, so the first few thousand are a fair sample.
@@ -47,6 +48,7 @@ def examine(
     evidence: Evidence | None = None,
     weights: Tensor | None = None,
     seed: int = 0,
+    graphs: GraphCache | None = None,
 ) -> tuple[dict[str, Any], str | None]:
     """The summary's `health`, and a warning if there is cause for one.
 
@@ -59,7 +61,8 @@ def examine(
     spaces = [before.embeddings]
     if evidence is not None and evidence.guide_embeddings is not None:
         spaces.append(evidence.guide_embeddings)
-    graph, copies = graph_of_originals([space[rows] for space in spaces], classes, NEIGHBOURS, "torch")
+    build = graphs or graph_of_originals
+    graph, copies = build([space[rows] for space in spaces], classes, NEIGHBOURS, "torch")
     logits = copies.mean(before.logits[rows])
     old, new = logits.argmax(dim=1), copies.mean(after.logits[rows]).argmax(dim=1)
     health: dict[str, Any] = {
@@ -111,8 +114,8 @@ def _sample(logits: Tensor, weights: Tensor | None, given: Tensor | None, seed: 
 
 def support(old_logits: Tensor, predicted: Tensor) -> float:
     """The share of images whose class, taken as a whole, the unadapted model also gives that name."""
-    members = torch.zeros_like(old_logits).scatter_(1, predicted[:, None], 1.0)
-    return _share((members.T @ old_logits.softmax(dim=1)).argmax(dim=1)[predicted] == predicted)
+    sums = class_sums(old_logits.softmax(dim=1), predicted, old_logits.shape[1])
+    return _share(sums.argmax(dim=1)[predicted] == predicted)
 
 
 def class_ami(features: Tensor, logits: Tensor) -> float:
@@ -123,7 +126,10 @@ def class_ami(features: Tensor, logits: Tensor) -> float:
 
 def nuclear_norm(logits: Tensor) -> float:
     """Of the softmax matrix, as a share of its largest value: 1 for sure predictions in equal shares."""
-    norm = torch.linalg.matrix_norm(logits.softmax(dim=1), "nuc")
+    # From the Gram matrix, which is faster than an SVD. Its roots need float64, which mps lacks.
+    probs = (logits.cpu() if logits.is_mps else logits).softmax(dim=1).double()
+    gram = probs.T @ probs if len(probs) > probs.shape[1] else probs @ probs.T
+    norm = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt().sum()
     return float(norm) / math.sqrt(min(logits.shape) * len(logits))
 
 

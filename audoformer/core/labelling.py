@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from audoformer.core import anchoring, calibration, propagation
-from audoformer.core.copies import Copies, graph_of_originals
+from audoformer.core import anchoring, calibration, likeliest, propagation
+from audoformer.core.copies import Copies, GraphCache
 from audoformer.core.evidence import Evidence
 from audoformer.core.graph import Graph
 from audoformer.core.head import HeadUpdate, fit_head
+from audoformer.core.tiles import chosen, class_sums
 
 NEIGHBOURS = 5
 _SURE = 0.8  # the probability from which an image is evidence that its class is present
@@ -40,7 +41,7 @@ class _Nodes(NamedTuple):
     """The nodes' true labels."""
 
     def pooled(self, values: Tensor) -> Tensor:
-        return self.copies.mean(values[self.rows])
+        return self.copies.mean(chosen(values, self.rows))
 
     def written_into(self, values: Tensor, of_nodes: Tensor) -> Tensor:
         return values.index_copy(0, self.rows, of_nodes[self.copies.groups])
@@ -57,9 +58,11 @@ class Labeller:
     state: dict[str, Tensor] = field(default_factory=dict)
     """`class_prior`, the model's `original_logits` and the labels' `expected_accuracy`. With an estimated
     prior the `first_logits` that were spread, and with another the `first_probs` and the `cluster_trust`.
-    Labels that are not to change again are `settled`, with the head's `settled_probs`."""
+    Labels that are not to change again are `settled`, with the head's `settled_probs`. An approximate
+    search leaves its `neighbour_recall`."""
     plain: bool = False
     """The bare propagation: no blend, no anchor, and copies count singly."""
+    graphs: GraphCache = field(default_factory=GraphCache)
 
     @property
     def assumption(self) -> str:
@@ -98,8 +101,6 @@ class Labeller:
             state["class_prior"] = (
                 stated.to(logits) if isinstance(stated, Tensor) else logits.new_full((classes,), 1 / classes)
             )
-        if "original_logits" not in state and not self.plain:
-            state["original_logits"] = evidence.logits.clone()
 
         labels = state.get("settled") if labels is None else labels
         unmeasured = first and self.tests_prior if self.plain else "expected_accuracy" not in state
@@ -111,7 +112,9 @@ class Labeller:
             probs = _one_hot(labels, logits)
         if evidence.labels is not None:
             labels = labels.where(evidence.labels < 0, evidence.labels)
-        counts = weights @ _one_hot(labels, logits)
+        if "original_logits" not in state and not self.plain:
+            state["original_logits"] = evidence.logits.clone()
+        counts = _counts(labels, weights, classes)
         if "first_logits" in state:
             state["class_prior"] = counts / counts.sum()
 
@@ -122,14 +125,20 @@ class Labeller:
             original = state.get("original_logits", logits)
             targets, anchor = anchoring.anchored_targets(original, probs, labels, freedom), 1 - freedom
         head = fit_head(evidence.embeddings, evidence.logits, targets, reach, weights, anchor)
-        fitted = head.apply(evidence.embeddings, evidence.logits)
+
+        def fitted(rows: Tensor | slice) -> Tensor:
+            return head.apply(evidence.embeddings[rows], evidence.logits[rows])
+
         if anchor > _SETTLING_ANCHOR:  # each further fit would drag the anchor a little further
-            targets = fitted.softmax(dim=1)
+            targets = fitted(slice(None)).softmax(dim=1)
             state.update(settled=labels, settled_probs=targets)
+        if len(left_out := (weights <= 0).nonzero()[:, 0]):
+            labels = labels.index_copy(0, left_out, fitted(left_out).argmax(dim=1))
         if calibrated:
-            scale = calibration.scale_for(fitted[rows], float(state["expected_accuracy"]))
+            scale = calibration.scale_for(
+                fitted(calibration.sample_of(rows)), float(state["expected_accuracy"])
+            )
             head = head._replace(scale=scale ** anchoring.density(counts) ** 2)
-        labels = labels.where(weights > 0, fitted.argmax(dim=1))
         return Labelling(labels, state["class_prior"], head, probs, targets, freedom)
 
     def _freedom(self, labels: Tensor, probs: Tensor, weights: Tensor, counts: Tensor) -> float:
@@ -138,7 +147,7 @@ class Labeller:
         if "settled_probs" in self.state:
             return 0.0
         if "first_logits" in self.state:  # a class's images may all be mistakes, but seldom sure ones
-            counts = (weights * (probs.amax(dim=1) > _SURE)) @ _one_hot(labels, probs)
+            counts = _counts(labels, weights * (probs.amax(dim=1) > _SURE), len(counts))
         elif isinstance(self.class_shares, Tensor):  # the user has given up the classes with no share
             counts = counts[self.state["class_prior"] > 0]
         return anchoring.coverage(counts)
@@ -146,8 +155,8 @@ class Labeller:
     def _nodes(
         self, spaces: Sequence[Tensor], weights: Sequence[float] | None, rows: Tensor, evidence: Evidence
     ) -> _Nodes:
-        spaces = [space if len(rows) == len(space) else space[rows] for space in spaces]
-        graph, copies = graph_of_originals(
+        spaces = [chosen(space, rows) for space in spaces]
+        graph, copies = self.graphs(
             spaces, evidence.logits.shape[1], self.neighbours, self.knn_backend, weights, not self.plain
         )
         given = None if evidence.labels is None else copies.label(evidence.labels[rows])
@@ -169,10 +178,13 @@ class Labeller:
                 labels = state["settled"] = own
         else:
             probs = propagation.cautious_probs(graph, pooled, nodes.given)
-        every_row = nodes.written_into(logits.softmax(dim=1), probs)
+        del clustered
+        every_row = probs if len(probs) == len(logits) else nodes.written_into(logits.softmax(dim=1), probs)
         labels = every_row.argmax(dim=1) if labels is None else labels
-        if "cluster_trust" in state:
-            state.setdefault("first_probs", every_row)
+        if "cluster_trust" in state and "first_probs" not in state:
+            likeliest.store(state, "first_probs", every_row)
+        if graph.recall is not None:
+            state["neighbour_recall"] = logits.new_tensor(graph.recall)
         # Training makes the graph and the model agree with the labels, right or wrong: only the first counts.
         if "expected_accuracy" not in state:
             expected = calibration.expected_accuracy(
@@ -192,7 +204,8 @@ class Labeller:
             if self.plain:
                 return clustered
             if "first_probs" in state:
-                return nodes.pooled(state["first_probs"]).lerp(clustered, float(state["cluster_trust"]))
+                first = likeliest.load(state, "first_probs", logits.shape[1])
+                return nodes.pooled(first).lerp(clustered, float(state["cluster_trust"]))
             probs, trust = propagation.blended_probs(graph, logits, state["class_prior"], clustered, given)
             state["cluster_trust"] = logits.new_tensor(trust)
         if self.plain:
@@ -201,7 +214,11 @@ class Labeller:
         unaided = propagation.unaided_probs(
             logits, state["class_prior"] if "cluster_trust" in state else None, given
         )
-        return unaided.lerp(probs, anchoring.density(logits.argmax(dim=1).bincount()))
+        return unaided.lerp_(probs, anchoring.density(logits.argmax(dim=1).bincount()))
+
+
+def _counts(labels: Tensor, weights: Tensor, classes: int) -> Tensor:
+    return class_sums(weights[:, None], labels, classes)[:, 0]
 
 
 def _one_hot(labels: Tensor, like: Tensor) -> Tensor:

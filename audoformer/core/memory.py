@@ -29,12 +29,11 @@ def joined(memory: Memory | None, rows: dict[str, Tensor], seed: int, weight: fl
 
     Each row draws a lot, and `bounded` keeps the lowest. So the sample is even however the images are cut
     into batches or sorted (reservoir sampling), but for rows of less `weight`, which are kept less often.
+    With no `memory`, the `rows` are not copied.
     """
     seen, labels = 0 if memory is None else int(memory["seen"]), rows["labels"]
     rows = rows | {"lots": lots(labels, hash((seed, seen)), weight)}
-    if memory is None:
-        rows = {name: part.clone() for name, part in rows.items()}
-    else:
+    if memory is not None:
         check_fits(memory, rows)
         rows = {name: torch.cat([memory[name].to(part.device), part]) for name, part in rows.items()}
     return rows | {"seen": torch.tensor(seen + len(labels))}

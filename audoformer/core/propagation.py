@@ -1,11 +1,13 @@
 """Pseudo-labels from the neighbour graph, with the class shares known or unknown."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from audoformer.core.graph import Graph
+from audoformer.core.tiles import by_rows, product, tiles, total
 
 _SHARPENING = 2.0  # on the model's logits, so that its sure images outweigh its unsure ones
 _CAUTIOUS_SPREAD = 0.7  # the share of an image's probs that comes from its neighbours
@@ -34,7 +36,8 @@ def unaided_probs(logits: Tensor, prior: Tensor | None = None, given: Tensor | N
 
     Here and below, `given` holds the true labels that are known, and -1 for the other images.
     """
-    return _clamped((_SHARPENING * logits + (0.0 if prior is None else prior.log())).softmax(dim=1), given)
+    bias = 0.0 if prior is None else prior.log()
+    return _clamp(by_rows(lambda rows: (_SHARPENING * rows + bias).softmax(dim=1), logits), given)
 
 
 def cautious_probs(graph: Graph, logits: Tensor, given: Tensor | None = None) -> Tensor:
@@ -48,11 +51,14 @@ def clustered_probs(graph: Graph, logits: Tensor, prior: Tensor, given: Tensor |
     It corrects far more than `cautious_probs`, but gives a class that is absent a part of another's images.
     """
     # A model whose predictions already follow the graph is seldom wrong, and is seldom overruled.
-    evidence = _TRUST / (1.01 - graph.coherence(logits.argmax(dim=1))) * logits + prior.log()
+    trust, log_prior = _TRUST / (1.01 - graph.coherence(logits.argmax(dim=1))), prior.log()
     probs = _spread(graph, unaided_probs(logits, prior), _SPREAD, given)
     for _ in range(_ROUNDS):
-        scores = evidence + _CENTROID_WEIGHT * centroid_cosines(graph.whitened, probs)
-        probs = _spread(graph, _towards(prior, scores), _SPREAD, given)
+        sums = probs.T @ graph.whitened
+        for points, rows, members in tiles(graph.whitened, logits, probs):
+            scores = torch.add(log_prior, rows, alpha=trust)
+            members.copy_(scores.add_(_cosines(sums, points, members), alpha=_CENTROID_WEIGHT).softmax(dim=1))
+        _spread(graph, _pull_towards(prior, probs), _SPREAD, given)
     return probs
 
 
@@ -64,16 +70,22 @@ def blended_probs(
     Mending a bias moves images from classes that have too many to classes that have too few. Clusters that
     also trade images between classes follow something else than the model does, and may have wrong names.
     """
+    cautious = cautious_probs(graph, logits, given).argmax(dim=1)
     if prior.amax() == prior.amin():  # each class's logit should then have the same mean
-        centred = logits - logits.mean(dim=0)
-        clustered = (clustered + clustered_probs(graph, _whitened_logits(graph, centred), prior, given)) / 2
-        debiased = (_STANDARD_SPREAD * centred / _size(centred)).softmax(dim=1)
+        mean = logits.mean(dim=0)
+        size = _size(logits, mean)
+        whitened = _whitened_logits(graph, logits, mean, size)
+        clustered = clustered_probs(graph, whitened, prior, given).add_(clustered).div_(2)
+        debiased = by_rows(
+            lambda rows: (_STANDARD_SPREAD * (rows - mean) / size).softmax(dim=1), logits, out=whitened
+        )
     else:
-        debiased = _towards(prior, _SHARPENING * logits + prior.log())
+        debiased = _pull_towards(prior, unaided_probs(logits, prior))
     allowed = _EXCHANGES + _EXCHANGES_PER_BIAS * misplaced_share(logits.argmax(dim=1), prior)
-    trust = 1 / (1 + (_exchanged_share(cautious_probs(graph, logits, given), clustered) / allowed) ** 2)
-    blended = _spread(graph, debiased, _DOUBTFUL_SPREAD, given).lerp(clustered, trust)
-    return blended.lerp(unaided_probs(logits, prior, given), _OWN_VOTE), trust
+    trust = 1 / (1 + (_exchanged_share(cautious, clustered.argmax(dim=1), len(prior)) / allowed) ** 2)
+    blended = _spread(graph, debiased, _DOUBTFUL_SPREAD, given).lerp_(clustered, trust)
+    del clustered  # its memory serves the next line
+    return blended.lerp_(unaided_probs(logits, prior, given), _OWN_VOTE), trust
 
 
 def fits_uniform_prior(graph: Graph, logits: Tensor, clustered: Tensor | None = None) -> bool:
@@ -117,52 +129,62 @@ def effective_classes(labels: Tensor) -> float:
     return math.exp(torch.special.entr(labels.bincount() / len(labels)).sum())
 
 
+def centroid_cosines(points: Tensor, probs: Tensor) -> Tensor:
+    """Each image is left out of the centroids that it is compared with, or it would only confirm itself."""
+    return by_rows(partial(_cosines, probs.T @ points), points, probs)
+
+
+def _cosines(sums: Tensor, points: Tensor, probs: Tensor) -> Tensor:
+    products = product(points, sums.T)
+    others = products - probs
+    squares = torch.addcmul(sums.square().sum(dim=1), probs, products.add_(others), value=-1)
+    return others.mul_(squares.clamp_(min=0).add_(1e-4).rsqrt_())
+
+
 def _spread(graph: Graph, probs: Tensor, share: float, given: Tensor | None) -> Tensor:
-    return _clamped(graph.propagate(_clamped(probs, given), share), given)
+    """In place, as are the next two."""
+    return _clamp(graph.propagate(_clamp(probs, given), share, in_place=True), given)
 
 
-def _clamped(probs: Tensor, given: Tensor | None) -> Tensor:
+def _clamp(probs: Tensor, given: Tensor | None) -> Tensor:
     if given is None:
         return probs
-    return probs.where(
-        given[:, None] < 0, torch.zeros_like(probs).scatter_(1, given.clamp(min=0)[:, None], 1.0)
-    )
+    labelled = given[:, None] >= 0
+    return probs.masked_fill_(labelled, 0.0).scatter_add_(1, given.clamp(min=0)[:, None], labelled.to(probs))
 
 
-def _whitened_logits(graph: Graph, centred: Tensor) -> Tensor:
+def _pull_towards(prior: Tensor, probs: Tensor) -> Tensor:
+    """By a factor for each class that moves its mean part of the way to the prior."""
+
+    def sums(factors: Tensor, rows: Tensor) -> Tensor:
+        return factors * ((rows @ factors).reciprocal() @ rows)
+
+    factors = torch.ones_like(prior)
+    for _ in range(_BALANCING_STEPS):
+        mean = total(partial(sums, factors), probs) / len(probs)
+        factors = (factors * (prior + _TINY) / (mean + _TINY)) ** _BALANCING
+    return probs.mul_(factors).div_(probs.sum(dim=1, keepdim=True))
+
+
+def _whitened_logits(graph: Graph, logits: Tensor, mean: Tensor, size: Tensor) -> Tensor:
     """What the same head gives for the whitened embeddings, where background and style count for less."""
     gram = graph.points.T @ graph.points
     gram.diagonal().add_(_AXIS_RIDGE * gram.diagonal().mean() + _TINY)
-    logits = graph.whitened @ torch.linalg.solve(gram, graph.points.T @ centred)
-    logits = logits - logits.mean(dim=0)
-    whitened: Tensor = logits * _size(centred) / _size(logits)
-    return whitened
+    head = torch.linalg.solve(
+        gram, total(lambda points, rows: points.T @ (rows - mean), graph.points, logits)
+    )
+    whitened = by_rows(lambda points: product(points, head), graph.whitened)
+    centre = whitened.mean(dim=0)
+    factor = size / _size(whitened, centre)
+    return whitened.sub_(centre).mul_(factor)
 
 
-def _size(values: Tensor) -> Tensor:
-    return values.square().mean().sqrt() + _TINY
+def _size(values: Tensor, mean: Tensor) -> Tensor:
+    return (total(lambda rows: (rows - mean).square().sum(), values) / values.numel()).sqrt() + _TINY
 
 
-def _exchanged_share(old: Tensor, new: Tensor) -> float:
+def _exchanged_share(old: Tensor, new: Tensor, classes: int) -> float:
     """The share of labels that differ, beyond the fewest that could give the new class counts."""
-    classes, old, new = old.shape[1], old.argmax(dim=1), new.argmax(dim=1)
     return float((old != new).float().mean()) - misplaced_share(
         old, new.bincount(minlength=classes) / len(new)
     )
-
-
-def centroid_cosines(points: Tensor, probs: Tensor) -> Tensor:
-    """Each image is left out of the centroids that it is compared with, or it would only confirm itself."""
-    sums = probs.T @ points
-    products = points @ sums.T
-    squares = sums.square().sum(dim=1) - 2 * probs * products + probs.square()
-    return (products - probs) * (squares.clamp(min=0) + 1e-4).rsqrt()
-
-
-def _towards(prior: Tensor, scores: Tensor) -> Tensor:
-    """The softmax, under a bias for each class that moves its mean part of the way to the prior."""
-    bias = torch.zeros_like(prior)
-    for _ in range(_BALANCING_STEPS):
-        mean = (scores + bias).softmax(dim=1).mean(dim=0)
-        bias = _BALANCING * (bias + ((prior + _TINY) / (mean + _TINY)).log())
-    return (scores + bias).softmax(dim=1)

@@ -64,7 +64,7 @@ def _familiarity(graph: Graph, smoothed: Tensor) -> Tensor:
     by_logits = standardised(smoothed)
     for _ in range(_GROWING_ROUNDS):
         by_embeddings = standardised(
-            graph.propagate(centroid_cosines(graph.whitened, members), _NEIGHBOURS_SHARE)
+            graph.propagate(centroid_cosines(graph.whitened, members), _NEIGHBOURS_SHARE, in_place=True)
         )
         likeness, nearest = by_logits.lerp(by_embeddings, _EMBEDDING_WEIGHT).topk(2)
         members = torch.zeros_like(members).scatter_(

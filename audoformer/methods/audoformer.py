@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from audoformer.core.centroids import CentroidLabeller
+from audoformer.core.copies import GraphCache
 from audoformer.core.evidence import Evidence
 from audoformer.core.fitter import Fitter
 from audoformer.core.labelling import NEIGHBOURS
@@ -63,11 +64,13 @@ class AudoFormerMethod(Adaptation):
         self.anchor: dict[str, Tensor] = {}
         """Where the images do not speak for every class: the `probs` to stay near, and their `weight`."""
         self._plain = settings.preset == "paper" or not settings.refit
+        self._graphs = GraphCache()
 
     @property
     def _fitter(self) -> Fitter:
         graph = self._class_shares, self.settings.neighbours or NEIGHBOURS, self.backends["knn"]
-        return Fitter(*graph, self.labelling, self.unknown, self.settings.seed, self.memory, self._plain)
+        evidence = self.labelling, self.unknown, self.settings.seed, self.memory
+        return Fitter(*graph, *evidence, self._plain, self._graphs)
 
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
         self.fill_banks(epoch, observe)

@@ -5,6 +5,8 @@ Raw pointers stand in for `faiss.contrib.torch_utils`, whose import changes FAIS
 
 import functools
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +17,11 @@ _GPU_MAX_K = 2048
 _SPARE_NEIGHBOURS = 11
 # FAISS would otherwise set aside up to 1.5 GiB of the card for good.
 _GPU_SCRATCH_BYTES = 256 << 20
+
+# The CPU's index ranks by 4-bit codes, so it is asked for this many times the neighbours.
+_CODED_SPARE = 3
+_CODEBOOK_ROWS = 2048
+_QUERIES_AT_ONCE = 16_384
 
 _gpu_lock = threading.Lock()
 
@@ -68,15 +75,50 @@ def _search_cpu(queries: Tensor, rows: Tensor, products: Tensor, index: Tensor) 
 def _search_gpu(queries: Tensor, rows: Tensor, products: Tensor, index: Tensor) -> None:
     import faiss
 
-    device = queries.device
-    request = _gpu_request(queries, rows, products, index)
+    with _on_torch_stream(queries.device) as resources:
+        faiss.bfKnn(resources, _gpu_request(queries, rows, products, index))
+
+
+def search_cells(rows: Tensor, k: int, centres: Tensor, probes: int) -> Tensor:
+    """At least `k` candidates for each row, from its `probes` nearest cells; -1 where those hold too few."""
+    import faiss
+
+    if rows.shape[1] % 2:  # a code stands for two columns
+        rows, centres = (torch.nn.functional.pad(part, (0, 1)) for part in (rows, centres))
+    width, metric = rows.shape[1], faiss.METRIC_INNER_PRODUCT
+    quantiser = faiss.IndexFlatIP(width)
+    quantiser.add(centres.cpu().numpy())
+    if rows.is_cuda:
+        with _on_torch_stream(rows.device) as resources:
+            flat = faiss.IndexIVFFlat(quantiser, width, len(centres), metric)
+            on_card = faiss.index_cpu_to_gpu(resources, rows.get_device(), flat)
+            return _search_index(on_card, rows, k, min(probes, _GPU_MAX_K))
+    # On a CPU the flat index scans eight times more slowly.
+    coded = faiss.IndexIVFPQFastScan(quantiser, width, len(centres), width // 2, 4, metric)
+    coded.train(rows[:: max(1, len(rows) // _CODEBOOK_ROWS)].numpy())
+    return _search_index(coded, rows, _CODED_SPARE * k, probes)
+
+
+def _search_index(index: Any, rows: Tensor, k: int, probes: int) -> Tensor:
+    index.nprobe = probes
+    index.add_c(len(rows), _pointer(rows))
+    products, found = rows.new_empty(_QUERIES_AT_ONCE, k), rows.new_empty(len(rows), k, dtype=torch.int64)
+    for queries, out in zip(rows.split(_QUERIES_AT_ONCE), found.split(_QUERIES_AT_ONCE), strict=True):
+        index.search_c(len(queries), _pointer(queries), k, _pointer(products), _pointer(out))
+    return found
+
+
+@contextmanager
+def _on_torch_stream(device: torch.device) -> Iterator[Any]:
+    """FAISS's resources, whose work is ordered with the ops that write its inputs and read its outputs."""
+    import faiss
+
     with _gpu_lock, torch.cuda.device(device):
         resources = _gpu_resources()
-        # On torch's stream, the search is ordered with the ops that write its inputs and read its outputs.
         handle = torch.cuda.current_stream().cuda_stream
         stream = faiss.cast_integer_to_cudastream_t(handle)  # type: ignore[attr-defined, unused-ignore]
         resources.setDefaultStream(device.index, stream)
-        faiss.bfKnn(resources, request)
+        yield resources
 
 
 def _gpu_request(queries: Tensor, rows: Tensor, products: Tensor, index: Tensor) -> Any:

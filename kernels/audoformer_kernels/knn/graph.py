@@ -3,9 +3,20 @@
 import torch
 from torch import Tensor
 
-from audoformer_kernels.knn import faiss_backend, torch_backend
+from audoformer_kernels.knn import approximate, faiss_backend, torch_backend
 
 _ROWS_AT_ONCE = 16_384
+_EXACT_ROWS = 32_768  # up to here an exact search is about as fast (benchmarks/large_targets.py)
+_MOST_APPROXIMATE = 64  # neighbours; refining a longer list costs more than it saves
+
+
+def neighbour_graph(rows: Tensor, k: int, backend: str) -> tuple[Tensor, Tensor, float | None]:
+    """As `nearest_others`, for unit rows; and a sample's recall, where they are too many to search exactly."""
+    if len(rows) > _EXACT_ROWS and k <= _MOST_APPROXIMATE and backend != "reference":
+        with torch.autocast(rows.device.type, enabled=False):
+            if found := approximate.nearest_others(rows.contiguous(), k, backend):
+                return found
+    return *nearest_others(rows, k, backend), None
 
 
 def nearest_others(rows: Tensor, k: int, backend: str) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,106 @@
+"""How `Adapter.fit` grows, on a synthetic target of any size with 768 columns and 345 classes.
+
+    python -m benchmarks.large_targets fit ROWS [torch|faiss|exact] [--noise X]
+    python -m benchmarks.large_targets search ROWS [torch|faiss|exact]
+
+`search` times the neighbour search alone, approximate at any size. `exact` turns off all that is approximate.
+Each call adds a row to results/large-targets.csv. The time is the processor's, on one thread, and the memory
+is the whole process's peak, with PyTorch and the inputs. Needs Linux.
+"""
+
+import argparse
+import csv
+import resource
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from audoformer import Adapter
+from audoformer.core.graph import on_principal_axes
+from audoformer.core.labelling import NEIGHBOURS
+from audoformer_kernels.knn.graph import neighbour_graph
+from benchmarks.harness.machine import hardware_name
+
+RESULTS = Path(__file__).parent / "results" / "large-targets.csv"
+COLUMNS = "job", "rows", "noise", "way", "seconds", "gib", "recall", "model", "labels", "head", "hardware"
+
+_NOISE = 1.6  # leaves the model right on 71% of the rows
+_LATENT = 96  # directions that the classes and their kinds differ in
+_FAMILY = 5  # classes that look alike
+_KINDS = 4  # of each class, such as poses
+_STYLES = 16  # directions of large variance that say nothing of the class
+
+
+def large_target(
+    rows: int, classes: int = 345, width: int = 768, noise: float = _NOISE, seed: int = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Embeddings, the logits of a head that has met a shift, and the truth."""
+    random = torch.Generator().manual_seed(seed)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(*shape, generator=random)
+
+    means = 0.7 * normal(classes, _LATENT)[torch.arange(classes) // _FAMILY] + 0.7 * normal(classes, _LATENT)
+    kinds = 0.6 * normal(classes, _KINDS, _LATENT)
+    axes = torch.linalg.qr(normal(width, _LATENT + _STYLES)).Q.T
+    weight = torch.cat([means + 0.7 * normal(classes, _LATENT), 0.3 * normal(classes, _STYLES)], dim=1) / 12
+    bias = 0.7 * normal(classes)
+    truth = torch.randint(classes, (rows,), generator=random)
+    embeddings, logits = torch.empty(rows, width), torch.empty(rows, classes)
+    for part in torch.arange(rows).split(4096):
+        labels, count = truth[part], len(part)
+        latent = means[labels] + kinds[labels, part % _KINDS] + noise * normal(count, _LATENT)
+        latent = torch.cat([latent, 2.5 * normal(count, _STYLES)], dim=1)
+        embeddings[part] = 0.5 + latent @ axes + 0.5 * normal(count, width)
+        logits[part] = latent @ weight.T + bias
+    return embeddings, logits, truth
+
+
+def fit(embeddings, logits, truth, knn):
+    Adapter(knn=knn).fit(embeddings[:100], logits[:100])  # loads the libraries
+    start = time.process_time()
+    adapter = Adapter(knn=knn).fit(embeddings, logits)
+    seconds = time.process_time() - start
+    by_head = torch.cat([*map(adapter.predict, embeddings.split(4096), logits.split(4096))])
+    predicted = {"model": logits.argmax(dim=1), "labels": adapter.labels_, "head": by_head}
+    accuracies = {name: 100 * float((labels == truth).double().mean()) for name, labels in predicted.items()}
+    return {"seconds": seconds, "recall": adapter.health_["evidence"].get("neighbour_recall"), **accuracies}
+
+
+def search(embeddings, logits, truth, knn):
+    points = on_principal_axes(embeddings).points
+    start = time.process_time()
+    recall = neighbour_graph(points, NEIGHBOURS, knn)[2]
+    return {"seconds": time.process_time() - start, "recall": recall}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("job", choices=("fit", "search"))
+    parser.add_argument("rows", type=int)
+    parser.add_argument("way", choices=("torch", "faiss", "exact"), nargs="?", default="torch")
+    parser.add_argument("--noise", type=float, default=_NOISE)
+    case = parser.parse_args()
+    torch.set_num_threads(1)
+    if case.way == "exact" or case.job == "search":
+        exact_rows = sys.maxsize if case.way == "exact" else 0
+        mock.patch("audoformer_kernels.knn.graph._EXACT_ROWS", exact_rows).start()
+        mock.patch("audoformer.core.tiles._LARGE", sys.maxsize).start()
+    job = fit if case.job == "fit" else search
+    figures = job(*large_target(case.rows, noise=case.noise), "faiss" if case.way == "faiss" else "torch")
+    figures["gib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    row = vars(case) | {name: round(figure, 3) for name, figure in figures.items() if figure is not None}
+    print(row)
+    with RESULTS.open("a", newline="") as file:
+        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        if not file.tell():
+            writer.writeheader()
+        writer.writerow(row | {"hardware": hardware_name(torch.device("cpu"))})
+
+
+if __name__ == "__main__":
+    main()
