@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -74,6 +75,8 @@ def write_run(name, case):
 
 if __name__ == "__main__":
     assert Path(audoformer.__file__).is_relative_to(Path("release").resolve())
+    # An editable install would hand the release today's C++ build, whose calls have another layout.
+    sys.modules["audoformer_kernels._cpu_kernels"] = None
     write_inputs()
     for name, case in CASES.items():
         write_run(name, case)
