@@ -69,8 +69,9 @@ class AudoFormerMethod(Adaptation):
     @property
     def _fitter(self) -> Fitter:
         graph = self._class_shares, self.settings.neighbours or NEIGHBOURS, self.backends["knn"]
-        evidence = self.labelling, self.unknown, self.settings.seed, self.memory
-        return Fitter(*graph, *evidence, self._plain, self._graphs)
+        return Fitter(
+            *graph, self.labelling, self.unknown, self.settings.seed, self.memory, self._plain, self._graphs
+        )
 
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
         self.fill_banks(epoch, observe)

@@ -24,7 +24,7 @@ _GPU_VALUES = 1 << 26
 
 
 def nearest_others(rows: Tensor, k: int, backend: str) -> tuple[Tensor, Tensor, float] | None:
-    """[N, k] cosines of unit rows, their rows, and the sample's recall. None if an exact search is as fast."""
+    """[N, k] cosines of unit rows, their rows, and the sample's recall. None if exact search is as fast."""
     centres = cells.centres_of(rows)
     # In the order of the cells, a row's neighbours are mostly in the cache already.
     homes, order = cells.nearest_cells(rows, centres, 1)[:, 0].sort(stable=True)

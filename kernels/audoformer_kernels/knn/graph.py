@@ -11,7 +11,7 @@ _MOST_APPROXIMATE = 64  # neighbours; refining a longer list costs more than it 
 
 
 def neighbour_graph(rows: Tensor, k: int, backend: str) -> tuple[Tensor, Tensor, float | None]:
-    """As `nearest_others`, for unit rows; and a sample's recall, where they are too many to search exactly."""
+    """As `nearest_others`, for unit rows; and a sample's recall, if the search was approximate."""
     if len(rows) > _EXACT_ROWS and k <= _MOST_APPROXIMATE and backend != "reference":
         with torch.autocast(rows.device.type, enabled=False):
             if found := approximate.nearest_others(rows.contiguous(), k, backend):
