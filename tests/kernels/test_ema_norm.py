@@ -64,7 +64,7 @@ def assert_accurate(function, inputs, used=(0, 1, 2)):
 
 
 @everywhere
-@pytest.mark.parametrize("shape", [(2, 9, 192), (11, 100), (7, 257), (5, 768), (3, 2048)])
+@pytest.mark.parametrize("shape", [(2, 9, 192), (11, 100), (7, 257), (5, 768), (3, 2048), (2, 4100)])
 def test_values_and_gradients(backend, device, shape):
     assert_accurate(op(backend), random_inputs(shape, device))
 

@@ -11,6 +11,7 @@ from audoformer_kernels.mmd.triton_tiles import (
     MEDIUM,
     MEDIUM_NARROW,
     SMALL,
+    SMALL_NARROW,
     choose_splits,
 )
 from tests.kernels.placements import TRITON_DEVICE
@@ -62,6 +63,7 @@ def leftovers_are_nan():
     [
         (SMALL, 2, {}),
         (SMALL, 4, {"kind": "hard"}),
+        (SMALL_NARROW, 2, {"kind": "soft"}),
         (MEDIUM, 2, {"kind": "hard"}),
         (MEDIUM, 3, {"kind": "unbiased"}),
         (MEDIUM_NARROW, 1, {"kind": "soft", "bandwidths": [30.0, 100.0, 1000.0]}),

@@ -1,11 +1,12 @@
 """Compiles every Triton configuration and prints a JSON report.
 
-python -m tests.kernels.triton_configurations 86 90
+python -m tests.kernels.triton_configurations 75 86 89 90 120
 """
 
+import argparse
 import json
-import sys
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import torch
@@ -44,23 +45,27 @@ def run_augment(size, dtype):
     )
 
 
-CALLS = {
-    "mmd, small tile": partial(run_mmd, 128),
-    "mmd, small tile, labels": partial(run_mmd, 576, kind="hard"),
+# Every kernel and every tile, in the uses that take the most registers and shared memory.
+HEAVIEST = {
     "mmd, small tile, soft, given bandwidths": partial(run_mmd, 128, kind="soft", given=True),
-    "mmd, small tile, unbiased, one bf16 column, no gradient": partial(
-        run_mmd, 4, width=1, kind="unbiased", dtype=torch.bfloat16, grad=False
-    ),
     "mmd, medium tile, labels": partial(run_mmd, 8192, kind="hard"),
     "mmd, medium tile, soft, given bandwidths": partial(run_mmd, 8192, kind="soft", given=True),
     "mmd, large tile": partial(run_mmd, 8192),
     "mmd, large tile, TF32 allowed": partial(run_mmd, 8192, precision="high"),
+    f"ema_norm, width {MAX_WIDTH}": partial(run_ema_norm, MAX_WIDTH, torch.bfloat16),
+    "augment, fp32": partial(run_augment, 224, torch.float32),
+}
+CALLS = HEAVIEST | {
+    "mmd, small tile": partial(run_mmd, 128),
+    "mmd, small tile, labels": partial(run_mmd, 576, kind="hard"),
+    "mmd, small tile, unbiased, one bf16 column, no gradient": partial(
+        run_mmd, 4, width=1, kind="unbiased", dtype=torch.bfloat16, grad=False
+    ),
     **{
         f"ema_norm, width {width}": partial(run_ema_norm, width, torch.bfloat16)
-        for width in (100, 192, 384, 768, 1280, 4096, MAX_WIDTH)
+        for width in (100, 192, 384, 768, 1280, 4096)
     },
     "ema_norm, width 1, one output used": partial(run_ema_norm, 1, torch.float16, every_output=False),
-    "augment, fp32": partial(run_augment, 224, torch.float32),
     "augment, bf16, odd size": partial(run_augment, 7, torch.bfloat16),
 }
 
@@ -72,5 +77,9 @@ def report(name, capability):
 
 
 if __name__ == "__main__":
-    reports = [report(name, int(capability)) for capability in sys.argv[1:] for name in CALLS]
-    print(json.dumps([kernel for kernels in reports for kernel in kernels], indent=1))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("capabilities", nargs="*", type=int)
+    parser.add_argument("--heaviest", nargs="*", type=int, default=[], help="cards that get only those calls")
+    given = parser.parse_args()
+    work = [*product(given.capabilities, CALLS), *product(given.heaviest, HEAVIEST)]
+    print(json.dumps([kernel for capability, name in work for kernel in report(name, capability)], indent=1))

@@ -11,6 +11,7 @@ from torch import Tensor
 # Backward programs, each with its own partial sum of the weight and bias gradients. It is fixed rather than
 # read from the card, so that the order of addition is too.
 _MAX_PARTIAL_SUMS = 1024
+_WIDEST_WITH_SPARE_REGISTERS = tl.constexpr(4096)
 
 
 def configuration(width: int) -> dict[str, int]:
@@ -76,6 +77,14 @@ def _load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_or_zeros(values_ptr: tl.tensor, offsets: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    values = tl.zeros(offsets.shape, tl.float32)
+    if values_ptr is not None:
+        values = _load(values_ptr + offsets, inside)
+    return values
+
+
+@triton.jit
 def forward_kernel(
     x_ptr: tl.tensor,
     branch_ptr: tl.tensor,
@@ -132,12 +141,9 @@ def backward_kernel(
         offsets = tl.cast(row, tl.int64) * width + columns
         total = _load(total_ptr + offsets, inside)
         grad_normed = _load(grad_normed_ptr + offsets, inside)
-        grad_x = tl.zeros([BLOCK], tl.float32)
-        if grad_total_ptr is not None:
-            grad_x = _load(grad_total_ptr + offsets, inside)
-        grad_average = tl.zeros([BLOCK], tl.float32)
-        if grad_average_ptr is not None:
-            grad_average = _load(grad_average_ptr + offsets, inside)
+        grad_x = _load_or_zeros(grad_total_ptr, offsets, inside)
+        if BLOCK <= _WIDEST_WITH_SPARE_REGISTERS:  # Asked for early, it arrives during the sums.
+            grad_average = _load_or_zeros(grad_average_ptr, offsets, inside)
 
         standard, deviation = _standardise(total, inside, width, eps)
         grad_weight += grad_normed * standard
@@ -145,6 +151,8 @@ def backward_kernel(
         grad_standard = grad_normed * weight
         removed = (tl.sum(grad_standard) + standard * tl.sum(grad_standard * standard)) / width
         grad_x += tl.div_rn(grad_standard - removed, deviation)
+        if BLOCK > _WIDEST_WITH_SPARE_REGISTERS:
+            grad_average = _load_or_zeros(grad_average_ptr, offsets, inside)
 
         tl.store(grad_x_ptr + offsets, grad_x, mask=inside)
         tl.store(grad_branch_ptr + offsets, grad_x + branch_share * grad_average, mask=inside)

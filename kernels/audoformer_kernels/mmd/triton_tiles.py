@@ -18,6 +18,7 @@ class Tile(NamedTuple):
 
 # Each fits an RTX 3090's shared memory. A narrow one stands in where the other would spill registers.
 SMALL = Tile(own=64, partners=32, columns=64, warps=4, stages=2)
+SMALL_NARROW = SMALL._replace(columns=16, warps=8, stages=1)
 MEDIUM = Tile(own=128, partners=64, columns=32, warps=8, stages=3)
 MEDIUM_NARROW = MEDIUM._replace(columns=16, stages=4)
 LARGE = Tile(own=128, partners=128, columns=32, warps=8, stages=3)
@@ -33,11 +34,12 @@ _INTERPRETER_PROCESSORS = 8
 
 
 def choose_tile(rows: int, pairs: PairWeights, default_bandwidths: bool, device: torch.device) -> Tile:
-    if rows < (_MANY_ROWS if pairs.order is None else _MANY_GROUPED_ROWS):
-        return SMALL
     generation = _generation(device)
     if generation < _AMPERE:
-        return SMALL  # Older cards lack the shared memory for the others.
+        # Triton does not use these cards' tensor cores, and without them a product takes more registers.
+        return SMALL_NARROW
+    if rows < (_MANY_ROWS if pairs.order is None else _MANY_GROUPED_ROWS):
+        return SMALL
     if pairs.coefficients is None and default_bandwidths:
         return LARGE if generation == _HOPPER else LARGE_NARROW
     # Loaded coefficients and a loop over bandwidths each need registers that a large tile cannot spare.
