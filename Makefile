@@ -30,4 +30,4 @@ bench: $(INSTALLED)
 
 # Installs nothing, so that it runs with no network: it takes .venv if there is one, else $(PYTHON).
 gpu-check:
-	PYTHONPATH=.:kernels $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check
+	PYTHONPATH=.:kernels $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(PARTS)

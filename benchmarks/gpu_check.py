@@ -1,6 +1,10 @@
-"""Runs every GPU test and benchmark offline and writes one results file. `make gpu-check` calls it."""
+"""Runs the GPU tests and benchmarks offline and writes one results file. `make gpu-check` calls it.
+
+python -m benchmarks.gpu_check [PART ...]
+"""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,22 +18,32 @@ from benchmarks.harness.machine import hardware_name, software_versions
 from benchmarks.harness.results import results_file, update_file
 
 ROOT = Path(__file__).parent.parent
-EPOCH = "benchmarks/test_epoch.py"
+_TIMED = ("--benchmark-only", "--save-results")
+_TIMED_APART = [f"benchmarks/test_{name}.py" for name in ("main_job", "mmd", "encoding", "epoch")]
+_MAIN_JOB, _MMD, _ENCODING, _EPOCH = _TIMED_APART
+# The most valuable first, each with its share of the time.
+PARTS = {
+    "main_job": (3, (_MAIN_JOB, *_TIMED)),
+    "run_tests": (3, ("tests", "--ignore=tests/kernels")),
+    "kernel_tests": (3, ("tests/kernels",)),
+    "mmd": (2, (_MMD, *_TIMED)),
+    "encoding": (2, (_ENCODING, *_TIMED)),
+    "other_benchmarks": (1, ("benchmarks", *(f"--ignore={file}" for file in _TIMED_APART), *_TIMED)),
+    "epoch": (4, (_EPOCH, *_TIMED)),
+}
+_SECONDS_TO_REPORT = 10
 
 
-def run_pytest(deadline: float, *arguments: str) -> dict[str, object]:
+def run_pytest(seconds: float, *arguments: str) -> dict[str, object]:
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.xml"
         command = [sys.executable, "-m", "pytest", "-q", f"--junitxml={report}", *arguments]
         offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-        status: int | str
-        try:
-            status = subprocess.run(command, cwd=ROOT, env=offline, timeout=deadline - start).returncode
-        except subprocess.TimeoutExpired:
-            status = "out of time"
+        status = _within(seconds, subprocess.Popen(command, cwd=ROOT, env=offline, start_new_session=True))
         # A crash leaves no report; the exit status still tells of it.
-        cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
+        cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
+        cases = [case for case in cases if case.get("name")]  # an interrupted test has none
 
     def messages(*tags: str) -> dict[str, str]:
         return {
@@ -49,23 +63,38 @@ def run_pytest(deadline: float, *arguments: str) -> dict[str, object]:
     }
 
 
-def main() -> int:
+def _within(seconds: float, pytest: subprocess.Popen[bytes]) -> int | str:
+    """An interrupt lets pytest report what it has finished. Its children end too, to free the card."""
+    try:
+        return pytest.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return "out of time"
+    finally:
+        if pytest.poll() is None:
+            os.killpg(pytest.pid, signal.SIGINT)
+            try:
+                pytest.wait(_SECONDS_TO_REPORT)
+            except subprocess.TimeoutExpired:
+                os.killpg(pytest.pid, signal.SIGKILL)
+
+
+def main(names: list[str]) -> int:
+    if unknown := set(names) - set(PARTS):
+        print(
+            f"There is no part {', '.join(sorted(unknown))}. Choose from {', '.join(PARTS)}.", file=sys.stderr
+        )
+        return 2
     if not torch.cuda.is_available():
         print("gpu-check needs a CUDA device, and torch finds none.", file=sys.stderr)
         return 2
-    device = torch.device("cuda")
-    path = results_file(hardware_name(device))
-    deadline = time.perf_counter() + 60 * float(os.environ.get("MINUTES", "8"))
-    timing = ("--benchmark-only", "--save-results")
-    # The epoch compiles ViT-B, which takes longest, so it goes last. Each row is saved as it is measured.
-    parts = {
-        "tests": ("tests",),
-        "benchmarks": ("benchmarks", f"--ignore={EPOCH}", *timing),
-        "epoch_benchmark": (EPOCH, *timing),
-    }
-    failed = False
-    for name, arguments in parts.items():
-        outcome = run_pytest(deadline, *arguments, "-m", "gpu and not pretrained")
+    device, waiting = torch.device("cuda"), names or list(PARTS)
+    path, failed = results_file(hardware_name(device)), False
+    end = time.perf_counter() + 60 * float(os.environ.get("MINUTES", "9"))
+    for position, name in enumerate(waiting):
+        share, arguments = PARTS[name]
+        # What an earlier part did not use goes to the later ones.
+        seconds = (end - time.perf_counter()) * share / sum(PARTS[later][0] for later in waiting[position:])
+        outcome = run_pytest(seconds, *arguments, "-m", "gpu and not pretrained")
         update_file(path, software=software_versions(device), **{name: outcome})
         print(f"{name}: exit status {outcome['exit_status']}, saved in {path}")
         failed |= outcome["exit_status"] != 0
@@ -73,4 +102,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

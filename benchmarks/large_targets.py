@@ -1,7 +1,7 @@
 """How `Adapter.fit` grows, on a synthetic target of any size with 768 columns and 345 classes.
 
-    python -m benchmarks.large_targets fit ROWS [torch|faiss|exact] [--noise X]
-    python -m benchmarks.large_targets search ROWS [torch|faiss|exact]
+    python -m benchmarks.large_targets fit ROWS [auto|torch|faiss|exact] [--seed N]
+    python -m benchmarks.large_targets search ROWS [auto|torch|faiss|exact]
 
 `search` times the neighbour search alone, approximate at any size. `exact` turns off all that is approximate.
 Each call adds a row to results/large-targets.csv. The time is the processor's, on one thread, and the memory
@@ -22,11 +22,12 @@ from torch import Tensor
 from audoformer import Adapter
 from audoformer.core.graph import on_principal_axes
 from audoformer.core.labelling import NEIGHBOURS
+from audoformer_kernels.knn import resolve_backend
 from audoformer_kernels.knn.graph import neighbour_graph
 from benchmarks.harness.machine import hardware_name
 
 RESULTS = Path(__file__).parent / "results" / "large-targets.csv"
-COLUMNS = "job", "rows", "noise", "way", "seconds", "gib", "recall", "model", "labels", "head", "hardware"
+COLUMNS = "job", "rows", "seed", "way", "seconds", "gib", "recall", "model", "labels", "head", "hardware"
 
 _NOISE = 1.6  # leaves the model right on 71% of the rows
 _LATENT = 96  # directions that the classes and their kinds differ in
@@ -36,7 +37,7 @@ _STYLES = 16  # directions of large variance that say nothing of the class
 
 
 def large_target(
-    rows: int, classes: int = 345, width: int = 768, noise: float = _NOISE, seed: int = 0
+    rows: int, classes: int = 345, width: int = 768, seed: int = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Embeddings, the logits of a head that has met a shift, and the truth."""
     random = torch.Generator().manual_seed(seed)
@@ -53,7 +54,7 @@ def large_target(
     embeddings, logits = torch.empty(rows, width), torch.empty(rows, classes)
     for part in torch.arange(rows).split(4096):
         labels, count = truth[part], len(part)
-        latent = means[labels] + kinds[labels, part % _KINDS] + noise * normal(count, _LATENT)
+        latent = means[labels] + kinds[labels, part % _KINDS] + _NOISE * normal(count, _LATENT)
         latent = torch.cat([latent, 2.5 * normal(count, _STYLES)], dim=1)
         embeddings[part] = 0.5 + latent @ axes + 0.5 * normal(count, width)
         logits[part] = latent @ weight.T + bias
@@ -73,8 +74,10 @@ def fit(embeddings, logits, truth, knn):
 
 def search(embeddings, logits, truth, knn):
     points = on_principal_axes(embeddings).points
+    backend = resolve_backend(points.device, knn)
+    neighbour_graph(points[:1000], NEIGHBOURS, backend)  # loads the libraries
     start = time.process_time()
-    recall = neighbour_graph(points, NEIGHBOURS, knn)[2]
+    recall = neighbour_graph(points, NEIGHBOURS, backend)[2]
     return {"seconds": time.process_time() - start, "recall": recall}
 
 
@@ -82,8 +85,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=("fit", "search"))
     parser.add_argument("rows", type=int)
-    parser.add_argument("way", choices=("torch", "faiss", "exact"), nargs="?", default="torch")
-    parser.add_argument("--noise", type=float, default=_NOISE)
+    parser.add_argument("way", choices=("auto", "torch", "faiss", "exact"), nargs="?", default="auto")
+    parser.add_argument("--seed", type=int, default=0)
     case = parser.parse_args()
     torch.set_num_threads(1)
     if case.way == "exact" or case.job == "search":
@@ -91,7 +94,7 @@ def main():
         mock.patch("audoformer_kernels.knn.graph._EXACT_ROWS", exact_rows).start()
         mock.patch("audoformer.core.tiles._LARGE", sys.maxsize).start()
     job = fit if case.job == "fit" else search
-    figures = job(*large_target(case.rows, noise=case.noise), "faiss" if case.way == "faiss" else "torch")
+    figures = job(*large_target(case.rows, seed=case.seed), "auto" if case.way == "exact" else case.way)
     figures["gib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     row = vars(case) | {name: round(figure, 3) for name, figure in figures.items() if figure is not None}
     print(row)

@@ -1,9 +1,11 @@
-"""Where the timed benchmarks find real images."""
+"""The images of the timed benchmarks: real ones, and generated ones that need no download."""
 
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 ROOT = Path(__file__).parent.parent
 OFFICE31 = Path(os.environ.get("OFFICE31", ROOT.parent / "shared" / "data" / "office31"))
@@ -18,3 +20,12 @@ def shared_webcam():
     """The 551 webcam images whose class ImageNet has too."""
     shared = {line.partition(": ")[2] for line in SHARED_CLASSES.read_text().splitlines()}
     return [path for path in sorted((OFFICE31 / "webcam").rglob("*.jpg")) if path.parent.name in shared]
+
+
+def generated_jpegs(folder, count):
+    """300 pixels square, as Office-31's amazon is."""
+    folder.mkdir(exist_ok=True)
+    random, paths = np.random.default_rng(0), [folder / f"{number}.jpg" for number in range(count)]
+    for path in paths:
+        Image.fromarray(random.integers(0, 256, (20, 20, 3), dtype=np.uint8)).resize((300, 300)).save(path)
+    return paths

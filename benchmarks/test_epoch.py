@@ -7,11 +7,9 @@ from collections import deque
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import pytest
 import timm
 import torch
-from PIL import Image
 
 from audoformer.data.image_set import ImageSet
 from audoformer.data.loaders import dali_installed, open_loader
@@ -31,6 +29,7 @@ from audoformer.training.prepare import prepare_training
 from benchmarks.harness.arithmetic import beside_the_product_rate, counted_flops
 from benchmarks.harness.memory import can_measure_memory, peak_mib
 from benchmarks.harness.timing import finished, in_turns, median_seconds
+from benchmarks.photographs import generated_jpegs
 from benchmarks.timm_baseline import TimmTrainer
 
 BATCH = 64
@@ -54,9 +53,7 @@ SCALES = {"cuda": VIT_B(24 * BATCH), "cpu": Scale("ViT-Ti", "vit_tiny_patch16_22
 
 def model_and_images(scale, folder):
     """The model has the form of a published classifier: no neck and no ADM."""
-    random, paths = np.random.default_rng(0), [folder / f"{number}.jpg" for number in range(scale.images)]
-    for path in paths:  # 300 pixels square, as Office-31's amazon is
-        Image.fromarray(random.integers(0, 256, (20, 20, 3), dtype=np.uint8)).resize((300, 300)).save(path)
+    paths = generated_jpegs(folder, scale.images)
     torch.manual_seed(0)
     architecture = Architecture(scale.timm_name, {"img_size": scale.image_size})
     preprocessing = Preprocessing(scale.image_size, (0.5,) * 3, (0.5,) * 3)

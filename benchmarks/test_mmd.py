@@ -76,7 +76,7 @@ def test_mk_mmd(against_the_fastest, device, rows, goal):
 
 
 def test_a_training_step(against_the_fastest, device):
-    """As `adapt` calls it: a batch whose easy rows are ignored, against bank rows that need no gradient."""
+    """As with `--beta`: a batch whose easy rows are ignored, against bank rows that need no gradient."""
     x, y = random_rows(64, 512, device)
     generator = torch.Generator().manual_seed(1)
     x_labels, y_labels = (torch.randint(31, (len(z),), generator=generator).to(device) for z in (x, y))

@@ -1,6 +1,6 @@
 """An adaptation epoch as a careful researcher writes it: timm, autocast, a fused optimiser and a DataLoader.
 
-It borrows our losses and labelling, fused MMD included, so that both sides do the same work.
+It borrows our losses and labelling, so that both sides do the same work.
 """
 
 import os

@@ -1,7 +1,7 @@
 """The tuned path: a timm ViT that can also return the moving average of its blocks' attention."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from timm.layers import resample_abs_pos_embed
@@ -10,9 +10,14 @@ from torch.utils.checkpoint import checkpoint
 
 from audoformer.errors import InputError
 from audoformer.model.architecture import Architecture
+from audoformer.model.attention import (
+    attend_by_products,
+    attend_from_prefix,
+    has_plain_attention,
+    products_are_faster,
+)
 from audoformer.model.backbone import Backbone
 from audoformer.model.heap import in_chunks
-from audoformer.model.prefix_attention import attend_from_prefix, has_plain_attention
 from audoformer_kernels import add_ema_norm
 
 # What a head reads, and how many tokens wide that is. "timm" is the ViT's own pooling.
@@ -26,6 +31,21 @@ def require_vit(backbone: Backbone, what: str) -> "ViTBackbone":
             f"and this model is a {backbone.architecture.name}."
         )
     return backbone
+
+
+def _attention_branch(block: Any, x: Tensor) -> Tensor:
+    attention, x = block.attn, block.norm1(x)
+    branch: Tensor = block.ls1(
+        attend_by_products(attention, x) if products_are_faster(attention, x) else attention(x)
+    )
+    return branch
+
+
+def _through(block: Any, x: Tensor) -> Tensor:
+    if not products_are_faster(block.attn, x):
+        return cast(Tensor, block(x))
+    x = x + _attention_branch(block, x)
+    return cast(Tensor, x + block.ls2(block.mlp(block.norm2(x))))
 
 
 class ViTBackbone(Backbone):
@@ -118,13 +138,17 @@ class ViTBackbone(Backbone):
                 count = self.vit.num_prefix_tokens
                 x = x[:, :count] + block.ls1(attend_from_prefix(block.attn, block.norm1(x), count))
                 x = x + block.ls2(block.mlp(block.norm2(x)))
+            elif self._recomputes(index):
+                x = checkpoint(_through, block, x, use_reentrant=False)
             else:
-                x = checkpoint(block, x, use_reentrant=False) if self._recomputes(index) else block(x)
+                x = _through(block, x)
         return self._pool(x)
 
     def frozen_state(self, images: Tensor) -> Tensor:
         if not self.keeps_attention:
-            tokens: Tensor = self.vit.blocks[: self.frozen_blocks](self._patch_tokens(images))
+            tokens = self._patch_tokens(images)
+            for block in self.vit.blocks[: self.frozen_blocks]:
+                tokens = _through(block, tokens)
             return tokens[:, None]
         x, acc = self._blocks(self._patch_tokens(images), None, 0, self.frozen_blocks)
         return torch.stack([x] if acc is None else [x, acc], dim=1)
@@ -160,8 +184,8 @@ class ViTBackbone(Backbone):
     def _block(self, x: Tensor, acc: Tensor | None, index: int) -> tuple[Tensor, Tensor | None]:
         block = self.vit.blocks[index]
         if index < self.first_captured:
-            return block(x), acc
-        branch = block.ls1(block.attn(block.norm1(x)))
+            return _through(block, x), acc
+        branch = _attention_branch(block, x)
         acc = torch.zeros_like(x) if acc is None else acc
         norm = block.norm2
         # Nothing reads the patches after the last block, so its MLP can skip them.

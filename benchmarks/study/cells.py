@@ -93,7 +93,7 @@ def outputs_of(model, settings, images):
     device = world().device
     place(model, settings, device, QUIET)
     model.adm_use = "never" if model.adm is None else "always"
-    feed = PixelFeed(loader_for(model, images, settings, device, 0, QUIET), settings)
+    feed = PixelFeed(loader_for(model, images, settings, world(), QUIET), settings)
     runner = Runner(model, feed, world(), choose_precision(settings.precision, device))
     return runner.observe(torch.arange(len(images)), QUIET).map(torch.Tensor.cpu)
 

@@ -38,8 +38,8 @@ def middle_layer(data, work, task):
         _, target, chosen = default.domains(data, work, task)
         settings, means = resolve(chosen | {"adm": False}), []
         model = cells.untrained(settings, target)
-        model.backbone.vit.blocks[MIDDLE_BLOCK - 1].register_forward_hook(
-            lambda _, __, tokens: means.append(F.layer_norm(tokens, tokens.shape[-1:])[:, 1:].mean(dim=1))
+        model.backbone.vit.blocks[MIDDLE_BLOCK].norm1.register_forward_pre_hook(
+            lambda _, given: means.append(F.layer_norm(given[0], given[0].shape[-1:])[:, 1:].mean(dim=1))
         )
         cells.outputs_of(model, settings, cells.images_in(target, model.preprocessing))
         save_file({"middle": torch.cat(means).cpu()}, file)

@@ -38,8 +38,7 @@ class Protocol(NamedTuple):
 _DINO = {"backbone": "facebook/dinov2-small", "epochs": 15, "backbone_lr_scale": 0.001}
 _SHORT = _DINO | {"source_epochs": 6, "batch_size": 32}
 PROTOCOLS = {
-    "small": Protocol(_SHORT | {"image_size": 56}, OFFICE_10.split(), 280, 120),
-    "small-84": Protocol(_SHORT | {"image_size": 84}, OFFICE_10.split(), 280, 120),
+    "small": Protocol(_SHORT | {"image_size": 70}, OFFICE_10.split(), 280, 120),
     "whole": Protocol(_DINO | {"image_size": 84, "source_epochs": 15}),
     "published": Protocol({}),
 }

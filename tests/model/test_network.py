@@ -3,7 +3,9 @@ import copy
 import pytest
 import torch
 
+from audoformer.model import vit_backbone
 from audoformer.model.adm import AuxiliaryDomainModule, Shard, ShardedBatchNorm
+from audoformer.model.attention import attend_by_products, has_plain_attention, products_are_faster
 from tests.support import tiny_model, write_backbone
 
 FAMILIES = {
@@ -113,3 +115,25 @@ def test_the_adms_batch_norm_is_torchs_and_forgets_its_start_at_once():
         theirs.momentum = 0.1 if theirs.num_batches_tracked >= 10 else None
         torch.testing.assert_close(ours(batch), theirs(batch))
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_attention_by_products_equals_timms(family, monkeypatch):
+    backbone, images = tiny_model(family).backbone, torch.randn(3, 3, 32, 32)
+
+    def both_passes():
+        return with_gradients([*backbone(images), backbone.embed(images)], backbone)
+
+    fused = both_passes()
+    monkeypatch.setattr(vit_backbone, "products_are_faster", lambda module, _: has_plain_attention(module))
+    torch.testing.assert_close(both_passes(), fused, rtol=1e-3, atol=1e-3)
+
+
+def test_attention_by_products_serves_bf16_on_a_cpu_and_errs_no_more(backbone):
+    attention = tiny_model(backbone).backbone.vit.blocks[0].attn
+    tokens = 1 + torch.randn(3, 17, attention.qkv.in_features, generator=torch.Generator().manual_seed(0))
+    exact = attention(tokens)
+    assert not products_are_faster(attention, tokens)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert products_are_faster(attention, tokens)
+        ours, fused = attend_by_products(attention, tokens), attention(tokens)
+    assert (ours - exact).norm() < 1.5 * (fused - exact).norm()
