@@ -239,7 +239,8 @@ def demo(
     _stage_folders(out, overwrite, resume, chosen, config)
     Destination(Path(out).expanduser(), RUN).require([REPORT])
     printed, handwritten = write_digits(Path(out).expanduser() / "data")
-    World.join(check_machine(resolve(chosen))).least(0)  # no process lists the digits before they are whole
+    device = check_machine(resolve(chosen), Reporter(quiet=True))
+    World.join(device).least(0)  # no process lists the digits before they are whole
     result = run(
         printed, handwritten, out, overwrite=overwrite, resume=resume, quiet=quiet, **without_ignored(chosen)
     )

@@ -1,12 +1,16 @@
 import importlib.util
 import os
 import shlex
+import signal
 
 import pytest
 import torch
 
 from tests.simulated_card import simulated_card
 from tests.simulated_card.limits import reason_to_skip
+
+# A shell starts background jobs with Ctrl-C ignored, and tests interrupt runs with it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it has to be set before any test imports one.

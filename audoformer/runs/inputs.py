@@ -18,7 +18,8 @@ def input_files(chosen: Mapping[str, Any], *given: Any, model: Any = None) -> li
     """Those of the `model`, of what else was `given` (data, a config file), and of the settings."""
     named = (*given, *map(chosen.get, ("classes", "class_shares", "labels")))
     files = [Path(place).expanduser() for data in named for place in locations_in(data)]
-    for place in map(_place, filter(is_location, (model, chosen.get("backbone"), chosen.get("guide")))):
+    models: tuple[Any, ...] = model, chosen.get("backbone"), chosen.get("guide")
+    for place in map(_place, filter(is_location, models)):
         files += [place, *(folder / name for folder in (place, place / "adapted") for name in _MODEL_FILES)]
     return files
 

@@ -91,6 +91,7 @@ def test_tent_steps_as_in_its_paper(tmp_path, target_images, monkeypatch, checkp
     guest = ADAPTATIONS["tent"].guest_class
     losses = guest.losses
     monkeypatch.setattr(ADAPTATIONS["tent"], "needs_pixels", True)
+    monkeypatch.setattr("audoformer.model.heap._LARGEST_REUSED", 2**20)  # which would cut the batch in chunks
     monkeypatch.setattr(guest, "losses", lambda self, step: seen.append(step.pixels()) or losses(self, step))
     settings = {"image_size": 32, "batch_size": 64, "epochs": 1, "weight_decay": 0, "lr": 1.0}
     audoformer.adapt(

@@ -68,7 +68,7 @@ class DaliLoader(TorchLoader):
                     f"Going on without DALI, which failed ({' '.join(str(error).split())[:300]})."
                 )
             if self._failed and self.device.type == "cuda":
-                backend.ReleaseUnusedMemory()
+                backend.ReleaseUnusedMemory()  # type: ignore[attr-defined, unused-ignore]
         yield from super().squares(batches[done:])
 
     def decoded(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -119,8 +119,10 @@ class DaliLoader(TorchLoader):
             interpolation = _FILTERS.get(self.preprocessing.interpolation, types.INTERP_LINEAR)
             for size in (narrowed, resized):
                 images = fn.resize(images, size=size, interp_type=interpolation, antialias=True)
-            square = {"shape": (self.side, self.side), "axes": (0, 1), "out_of_bounds_policy": "pad"}
-            pipeline.set_outputs(fn.slice(images, start=corner, **square))
+            shape = self.side, self.side
+            pipeline.set_outputs(
+                fn.slice(images, start=corner, shape=shape, axes=(0, 1), out_of_bounds_policy="pad")
+            )
         return pipeline
 
 
