@@ -89,13 +89,14 @@ def _parameter(
     if name == "source_epochs" and jobs == ("source",):
         flags.insert(0, "--epochs")
     default = defaults.get(name, rules.get("unset", setting.default))
+    group = "Reading the images" if rules["group"] == "Training" and jobs == ("predict",) else rules["group"]
     option = typer.Option(
         *flags,
         help=with_default(rules["help"], default),
         show_default=False,
         metavar="|".join(rules.get("choices", ()))
         or rules.get("metavar", {int: "N", float: "X"}.get(kind, "NAME")),
-        rich_help_panel=FIRST if first else rules["group"],
+        rich_help_panel=FIRST if first else group,
     )
     # A setting with its own metavar takes words too, and is converted with the config file's values.
     parsed: Any = str if "metavar" in rules else kind

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from audoformer.core.graph import Graph
-from audoformer.core.tiles import by_rows
+from audoformer.core.tiles import by_rows, class_sums
 
 _COPY = 0.55  # the whitened cosine of frames is about 0.75, and that of an image and its nearest other 0.25
 _CROWDED = 0.3  # the share of the edges that copies must take before they are worth a second graph
@@ -27,9 +26,7 @@ class Copies(NamedTuple):
         """Of each group's rows."""
         if len(self.sizes) == len(rows):
             return rows
-        # Not index_add, whose sums on a GPU differ from run to run.
-        starts = self.sizes.cumsum(dim=0) - self.sizes
-        return F.embedding_bag(self.groups.argsort(stable=True), rows, starts, mode="mean")
+        return class_sums(rows, self.groups, len(self.sizes)).div_(self.sizes[:, None])
 
     def label(self, labels: Tensor) -> Tensor:
         """One of each group's labels; -1 only if it has no other."""

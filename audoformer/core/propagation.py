@@ -25,6 +25,7 @@ _EXCHANGES_PER_BIAS = 0.35  # and how it grows with the model's bias, which is a
 _AXIS_RIDGE = 0.01  # of the mean variance, in regressing the logits on the principal axes
 _LEAST_EVENNESS = 0.88  # of the classes: the effective number that counts as even
 _COHERENCE_SLACK = 0.005  # a loss of coherence that is noise
+_COHERENCE_PER_MOVE = 2 / 3  # for each share of the predictions that equal shares would overturn
 _FEW_DOUBTS = 0.2  # the most images that may lie near a boundary, for a model in its domain
 _COHERENT = 0.8  # and the least coherence of its predictions
 _SAME_SPREAD = 0.1  # and the most that relabelling may change their effective number of classes
@@ -92,15 +93,20 @@ def fits_uniform_prior(graph: Graph, logits: Tensor, clustered: Tensor | None = 
     """Whether lopsided predictions are the model's bias, and not the target's own skew.
 
     They are if a gentle pull evens them out, and cuts no more of the graph's edges than leaving them does.
+    One shapeless class can be cut evenly too, so the more must move, the clearer the groups must be.
     `clustered` spares that pull, if the caller has made it.
     """
     classes = logits.shape[1]
+    uniform = logits.new_full((classes,), 1 / classes)
     if clustered is None:
-        clustered = clustered_probs(graph, logits, logits.new_full((classes,), 1 / classes))
+        clustered = clustered_probs(graph, logits, uniform)
     pulled, left = clustered.argmax(dim=1), cautious_probs(graph, logits).argmax(dim=1)
+    least_coherence = max(
+        graph.coherence(left) - _COHERENCE_SLACK,
+        _COHERENCE_PER_MOVE * misplaced_share(left, uniform),
+    )
     return (
-        effective_classes(pulled) >= _LEAST_EVENNESS * classes
-        and graph.coherence(pulled) >= graph.coherence(left) - _COHERENCE_SLACK
+        effective_classes(pulled) >= _LEAST_EVENNESS * classes and graph.coherence(pulled) >= least_coherence
     )
 
 

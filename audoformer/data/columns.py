@@ -16,6 +16,7 @@ _LABEL_HEADINGS = (
     *("labelid", "classid", "categoryid", "classidx", "classindex", "y"),
     *("groundtruth", "gt", "truelabel"),
 )
+_TRUTH = re.compile(r"(true|(ground)?truth|gt|correct(ed)?|actual|gold|verified|human|manual)(label|class)?")
 _GRADE_HEADINGS = ("level", "grade", "diagnosis", "stage", "severity")
 _SPLIT = re.compile(r"(data)?(split|set)|subset|partition|usage|k?fold|is(train|val|valid|test)")
 
@@ -63,6 +64,9 @@ def label_column(columns: dict[str | int, list[str]], finder: ClassFinder, asked
         titles = some_of([f"`{title}`" if keys[title] else f"column {int(title) + 1}" for title in chosen])
         raise InputError(f"several columns could be the class ({titles}): head the right one `label`.")
     for title in chosen:
+        for rival in others:
+            if _TRUTH.fullmatch(keys[rival]) and not _say_the_same(columns[rival], columns[title]):
+                raise InputError(f"`{title}` and `{rival}` give different classes: keep only the true one.")
         numbers = bool(NUMBER.fullmatch(next(filter(None, columns[title]), "")))
         doubtful = keys[title] and (numbers or not asked_for)
         if doubtful and not (headed or named or keys[title] in _GRADE_HEADINGS):
@@ -77,3 +81,8 @@ def label_column(columns: dict[str | int, list[str]], finder: ClassFinder, asked
 def _is_one_to_one(names: list[str], labels: list[str]) -> bool:
     """Whether the names spell out the labels, and so are no second opinion on the images."""
     return len(set(zip(names, labels, strict=True))) == len(set(names)) == len(set(labels))
+
+
+def _say_the_same(one: list[str], other: list[str]) -> bool:
+    one, other = list(map(class_key, one)), list(map(class_key, other))
+    return one == other or (_is_one_to_one(one, other) and set(one).isdisjoint(other))

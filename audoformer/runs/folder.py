@@ -78,6 +78,14 @@ class RunFolder:
             name: value for name, value in FORMER_DEFAULTS.items() if self._resumed_inputs.get(name) == value
         }
 
+    @property
+    def stage(self) -> str | None:
+        """Of the finished run that it holds."""
+        try:
+            return read_summary(self.path).stage
+        except InputError:
+            return None
+
     def _holds(self, *names: str) -> list[str]:
         return [name for name in names if (self.path / name).exists()]
 

@@ -28,6 +28,7 @@ def prepare_training(
         reporter.warn(
             "--precision int8 has no effect: it is for a transformer's frozen blocks, and for guides."
         )
+        precision = "fp32"
     model.adm_use = method.adm_use
     for module in method.frozen():
         if module is not None:

@@ -331,3 +331,11 @@ def test_no_other_module_changes_a_file():
         if isinstance(node, ast.Attribute) and node.attr in changing
     }
     assert found == {"destination.py", "original_form.py"}  # which fills a temporary folder
+
+
+def test_a_later_run_of_a_chain_does_not_replace_the_original(tmp_path, source_model, target_images):
+    original, settings = shutil.copytree(source_model, tmp_path / "original"), QUICK | {"epochs": 0}
+    audoformer.adapt(original, target_images, tmp_path / "first", **settings)
+    with pytest.raises(audoformer.InputError, match="may be this model's original"):
+        audoformer.adapt(tmp_path / "first", target_images, original, overwrite=True, **settings)
+    assert (original / "model.safetensors").read_bytes() == (source_model / "model.safetensors").read_bytes()

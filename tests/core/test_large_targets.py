@@ -77,3 +77,14 @@ def test_the_health_figures_are_computed_on_the_card(monkeypatch):
     assert seen == [True]
     for name in ("class_ami", "nuclear_norm", "effective_classes"):
         assert figures[name] == pytest.approx(expected[name], abs=0.01)
+
+
+@pytest.mark.parametrize("width", [24, 128])
+def test_many_images_of_one_class_are_not_cut_into_equal_shares(width):
+    random = torch.Generator().manual_seed(3)
+    centres = torch.randn(10, width, generator=random) * (24 / width) ** 0.5
+    embeddings = centres[0] + torch.randn(3000, width, generator=random)
+    logits = embeddings @ centres.T / 4
+    adapter = Adapter().fit(embeddings, logits)
+    assert adapter.health_["assumed_shares"] == "estimated"
+    assert right(adapter.labels_, 0) >= right(logits.argmax(dim=1), 0) > 50

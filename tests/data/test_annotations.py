@@ -128,8 +128,14 @@ def test_a_list_finds_its_images_and_never_another_splits(tmp_path, name, text):
         ("train.csv", "path,label\nc.jpg,mug\n" + "c.doc,mug\n" * 20_000, "line 3: .* 20,000 such rows"),
         ("train.csv", "file,truth,predicted\nc.jpg,1,mug", "`truth`, `predicted`"),
         ("coco.json", '{"images": [{"file_name": "c.jpg"}], "annotations": []}', "no column of image paths"),
+        (
+            "train.csv",
+            "path,label,true_label\nc.jpg,bike,mug\n10_left.jpeg,mug,bike",
+            "`label` and `true_label`",
+        ),
+        ("train.csv", "path,label,Corrected label\nc.jpg,bike,\n10_left.jpeg,bike,mug", "different classes"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_what_is_ambiguous_is_refused_with_its_cause(tmp_path, name, text, message):
     touch(tmp_path, [f"{split}/{file}" for split in ("train", "test") for file in NAMES])

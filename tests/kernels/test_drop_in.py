@@ -176,3 +176,12 @@ def test_the_manuals_examples_run_and_its_floor_is_right():
         samples = torch.randn(50, 2, 64, 256)
     biased, unbiased = (sum(mk_mmd(*pair, unbiased=on) for pair in samples) / 50 for on in (False, True))
     assert biased == pytest.approx(0.019, abs=5e-4) and abs(unbiased) < 3e-4
+
+
+@pytest.mark.parametrize("linear", [False, True])
+def test_tllibs_forms_are_finite_on_identical_rows(linear):
+    rows = torch.ones(5, 4)
+    assert torch.equal(GaussianKernel()(rows), torch.ones(5, 5))
+    assert MultipleKernelMaximumMeanDiscrepancy([GaussianKernel()], linear)(rows, rows) == pytest.approx(
+        2 / 4
+    )

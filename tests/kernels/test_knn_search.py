@@ -111,6 +111,7 @@ def test_it_compiles_to_one_graph():
         ({"exclude": torch.arange(3)}, ValueError, r"2 queries.*\(3,\)"),
         ({"exclude": torch.tensor([0, 9])}, ValueError, "0 to 9, but bank has 9 rows"),
         ({"exclude": torch.zeros(2)}, TypeError, "exclude must be integers"),
+        ({"exclude": torch.tensor([True, False])}, TypeError, "not a mask"),
         ({"exclude": [0, 1]}, TypeError, "Tensor, Tensor, list"),
         ({"backend": "annoy"}, ValueError, "unknown kNN back end 'annoy'"),
     ],

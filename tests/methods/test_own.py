@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ import timm
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import audoformer
 from audoformer import InputError
@@ -184,6 +186,8 @@ def test_a_wrong_command_says_what_is_wrong(command, in_folder, flags, message):
         (with_losses(lambda self, step: step.forward().logits.detach().sum()), "has a gradient"),
         (with_losses(lambda self, step: step.forward().logits), "must be a scalar"),
         (with_losses(lambda self, step: Plain.losses(self, step) | {"step": 1}), "'step'"),
+        (with_losses(lambda self, step: Plain.losses(self, step) | {"phase": "warm"}), "'phase' a str"),
+        (with_losses(lambda self, step: setattr(self.settings, "lr", 1)), "cannot change the setting 'lr'"),
         (with_losses(lambda self, step: step.pixels()), "needs_pixels"),
         (with_losses(lambda self, step: step.forward(step.pixels()[:2]), needs_pixels=True), "2 images"),
     ],
@@ -205,6 +209,48 @@ def test_own_settings_are_checked_and_have_their_own_defaults(tmp_path):
     assert choose({"method": Weighted}, config, "source").keys() == {"method"}
 
 
+class Aliased(audoformer.Adaptation):
+    """Its tensors share memory with each other, with the model and with an optimiser."""
+
+    name, title = "aliased", "Aliased"
+
+    def start(self):
+        self.pair = torch.ones(2)
+        self.first, self.second = self.pair
+        self.live = [weight.data for weight in self.model.neck.parameters()]
+        self.rebound = self.live[0]
+        self.bias = torch.zeros(3, requires_grad=True)
+        self.optimiser = torch.optim.SGD([self.bias], 0.1, momentum=0.9)
+        self.counts = defaultdict(lambda: defaultdict(int))
+
+    def losses(self, step):
+        self.first.mul_(0.5)
+        self.live[0].mul_(0.99)
+        self.rebound = 0.5 * self.rebound
+        self.counts["steps"][step.number] += 1
+        self.optimiser.zero_grad()
+        (self.bias - torch.arange(3)).square().sum().backward()
+        self.optimiser.step()
+        probs = (step.forward().logits + self.bias.detach()).softmax(dim=1)
+        return -probs.square().sum(dim=1).mean() * (self.pair.sum() + self.rebound.norm())
+
+
+def test_tensors_that_share_memory_still_do_after_resuming(tmp_path, source_model, target_images):
+    def adapt(out):
+        return audoformer.adapt(
+            source_model, target_images, tmp_path / out, method=Aliased, resume=True, **QUICK
+        )
+
+    adapt("unbroken")
+    interrupting = register_optimizer_step_post_hook(
+        lambda optimiser, *_: optimiser.defaults["nesterov"] and signal.raise_signal(signal.SIGINT)
+    )
+    with interrupting, pytest.raises(KeyboardInterrupt):
+        adapt("broken")
+    assert adapt("broken").resumed_from_step == 1
+    torch.testing.assert_close(weights(tmp_path / "broken"), weights(tmp_path / "unbroken"), rtol=0, atol=0)
+
+
 def test_all_that_it_keeps_and_draws_resumes_exactly(tmp_path, source_model, target_images, monkeypatch):
     def adapt(out):
         return audoformer.adapt(
@@ -220,13 +266,9 @@ def test_all_that_it_keeps_and_draws_resumes_exactly(tmp_path, source_model, tar
     adapt("unbroken")
     assert callers == (random.getstate(), np.random.get_state()[1].tolist())
     monkeypatch.setattr(Busy, "losses", interrupted)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        for _ in range(3):
-            with pytest.raises(KeyboardInterrupt):
-                adapt("broken")
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            adapt("broken")
     assert adapt("broken").resumed_from_step == 4
     torch.testing.assert_close(weights(tmp_path / "broken"), weights(tmp_path / "unbroken"), rtol=0, atol=0)
     first, second = logged(tmp_path / "broken", "refresh")

@@ -1,5 +1,6 @@
 """Runs a subclass of the public `Adaptation` in the loop, and does its bookkeeping for it."""
 
+import math
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -25,6 +26,11 @@ _GIVEN = ("model", "settings", "device")
 _IN_EVERY_LOG_LINE = {"event", "epoch", "step", "lr"}
 
 
+class _ReadOnly(SimpleNamespace):
+    def __setattr__(self, name: str, value: object) -> None:
+        raise InputError(f"A method cannot change the setting '{name}'. Keep a value that changes on `self`.")
+
+
 class Host(Adaptation):
     guest_class: ClassVar[type[public.Adaptation]]
     state_names = ("banks", "attributes")
@@ -35,7 +41,7 @@ class Host(Adaptation):
             self.guest = self.guest_class()
         values = {name: getattr(settings, name) for name in SETTINGS}
         unset = {name: value for name, value in self.guest.own_settings.items() if values.get(name) is None}
-        self.guest.settings = SimpleNamespace(**values | unset | dict(settings.own))
+        self.guest.settings = _ReadOnly(**values | unset | dict(settings.own))
         self.guest.model, self.guest.device = model, device
         self._train_in_steps: list[nn.Module] = []
 
@@ -56,6 +62,7 @@ class Host(Adaptation):
         if woken:
             backbone.require_blocks(0)  # finds the blocks now, since its probe must not move statistics
         self.own_parameters = self._placed_parameters()
+        self._made = [value for value in leaves(self._kept()) if isinstance(value, Tensor)]
 
     def refresh(self, epoch: int, observe: Observe) -> dict[str, float]:
         self._set_training(False)
@@ -113,11 +120,11 @@ class Host(Adaptation):
 
     @property
     def attributes(self) -> dict[str, Tensor]:
-        return packed(self._kept(), self.model)
+        return packed(self._kept(), self.model, self._made)
 
     @attributes.setter
     def attributes(self, tensors: Mapping[str, Tensor]) -> None:
-        vars(self.guest).update(unpacked(tensors, self._kept()))
+        vars(self.guest).update(unpacked(tensors, self._kept(), self._made))
 
     def _kept(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self.guest).items() if name not in _GIVEN}
@@ -158,8 +165,6 @@ class Host(Adaptation):
             raise self._fault('must return from `losses` a tensor that has a gradient, alone or as "loss"')
         scalars = {}
         for name, term in self._for_the_log(terms).items():
-            if isinstance(term, Tensor) and term.numel() != 1:
-                raise self._fault(f"gave '{name}' the shape {tuple(term.shape)}, and it must be a scalar")
             on_device = isinstance(term, Tensor) and term.device == loss.device
             scalars[name] = (term if on_device else loss.new_full((), float(term))).float().reshape(())
         return scalars
@@ -167,6 +172,11 @@ class Host(Adaptation):
     def _for_the_log(self, figures: Mapping[str, Any]) -> Mapping[str, Any]:
         if taken := sorted(_IN_EVERY_LOG_LINE.intersection(figures)):
             raise self._fault(f"returned a figure named '{taken[0]}', which the log has already")
+        for name, figure in figures.items():
+            shaped = isinstance(figure, Tensor | np.ndarray | np.generic)
+            if not (math.prod(figure.shape) == 1 if shaped else isinstance(figure, int | float)):
+                found = f"the shape {tuple(figure.shape)}" if shaped else f"a {type(figure).__name__}"
+                raise self._fault(f"gave '{name}' {found}, and it must be a scalar")
         return figures
 
     def _fault(self, what: str) -> InputError:

@@ -72,6 +72,7 @@ def _bandwidths(kernels: Sequence[Any], *sides: Tensor) -> list[Tensor | float]:
     """Each kernel's `2 sigma^2`. Those that track keep the new `sigma_square`."""
     if tracking := [kernel for kernel in kernels if kernel.track_running_stats]:
         mean = mean_squared_distance(*sides, with_diagonal=True)
+        mean = mean.masked_fill(mean == 0, 1.0)  # identical rows, for which any bandwidth gives the same
         for kernel in tracking:
             kernel.sigma_square = kernel.alpha * mean
     # A fixed one lies on the host, and goes to a GPU as a number, which makes no one wait.

@@ -52,6 +52,8 @@ def knn_search(
         input is, and differentiable. Where the query is not finite or no row is left, they are NaN and -1.
     """
     _check_tensors(queries, bank, **({} if exclude is None else {"exclude": exclude}))
+    if exclude is not None and exclude.dtype == torch.bool:
+        raise TypeError("exclude must be integers, a bank row for each query, and not a mask")
     if exclude is not None and exclude.shape != queries.shape[:1]:
         raise ValueError(f"there are {queries.shape[0]} queries, but exclude is {tuple(exclude.shape)}")
     most = bank.shape[0] - (exclude is not None)
