@@ -59,6 +59,7 @@ def main(name, classes_file, image_list, seed, wanted):
     device = torch.device("cuda" if on_gpu else "cpu")
     bf16 = torch.cuda.is_bf16_supported(False) if on_gpu else torch.cpu._is_avx512_bf16_supported()
     model = timm.create_model(name, pretrained=True).to(device, memory_format=torch.channels_last)
+    model.eval()  # with BatchNorm training too, as in SHOT's own code, this model ends below where it began
     head = model.get_classifier().requires_grad_(False)
     rows, paths = head_rows(classes_file), Path(image_list).read_text().splitlines()
     truth = torch.tensor([list(rows).index(Path(path).parent.name) for path in paths], device=device)
@@ -93,7 +94,6 @@ def main(name, classes_file, image_list, seed, wanted):
         return features.float(), torch.stack([logits[:, own].amax(dim=1) for own in rows.values()], dim=1)
 
     for epoch in range(EPOCHS + 1):
-        model.eval()
         with torch.no_grad():
             features, logits = map(torch.cat, zip(*(forward(images) for images, _ in labelling), strict=True))
         accuracy = 100 * (logits.argmax(dim=1) == truth).float().mean().item()
@@ -101,7 +101,6 @@ def main(name, classes_file, image_list, seed, wanted):
         if accuracy >= float(wanted) or epoch == EPOCHS:
             return
         labels = centroid_labels(features, logits.softmax(dim=1))
-        model.train()
         for images, indices in training:
             logits = forward(images)[1]
             probs = logits.softmax(dim=1)
