@@ -102,7 +102,7 @@ def train_source(
     module = _take_backbone(settings)
     chosen = choose(settings, config, "source")
     folder = _run_folder(out, overwrite, resume, chosen, data, config)
-    pretrained = functools.cache(lambda: open_backbone(folder.former_defaults | chosen, module))
+    pretrained = functools.cache(lambda: open_backbone(chosen, module))
     stage = SourceStage(resolve(chosen), folder, data, lambda: pretrained().preprocessing, quiet)
     stage.prepare(pretrained().with_heads(stage.images.classes), pretrained().settings)
     stage.warn_of_idle(chosen)
@@ -184,8 +184,7 @@ def run(
     source_folder, adapted_folder = _stage_folders(
         out, overwrite, resume, chosen, source, target, labelled, config
     )
-    former = source_folder.former_defaults | adapted_folder.former_defaults
-    pretrained = functools.cache(lambda: open_backbone(former | chosen, module))
+    pretrained = functools.cache(lambda: open_backbone(adapted_folder.former_defaults | chosen, module))
     first = SourceStage(resolve(chosen), source_folder, source, lambda: pretrained().preprocessing, quiet)
     resolved, classes = pretrained().settings, first.images.classes
     labelled = resolved.labels if labelled is None else labelled

@@ -91,12 +91,11 @@ def confusing_images(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def source_model(tmp_path_factory, backbone, source_images):
-    """With an ADM, so that every setting can be tried on it."""
     import audoformer
     from tests.support import QUICK
 
     out = tmp_path_factory.mktemp("model")
-    audoformer.train_source(source_images, out, backbone=backbone, image_size=32, epochs=4, adm=True, **QUICK)
+    audoformer.train_source(source_images, out, backbone=backbone, image_size=32, epochs=4, **QUICK)
     return out
 
 

@@ -34,9 +34,7 @@ def write_backbone(folder, name="vit_tiny_patch16_224", **arguments):
 
 
 def tiny_model(backbone, classes=CLASSES, **settings):
-    return open_backbone({"backbone": str(backbone), "image_size": 32, "adm": True} | settings).with_heads(
-        classes
-    )
+    return open_backbone({"backbone": str(backbone), "image_size": 32} | settings).with_heads(classes)
 
 
 def image_set(folder):

@@ -90,7 +90,7 @@ def test_run_equals_its_two_stages_and_needs_no_backbone_afterwards(
     tmp_path, backbone, source_images, target_images, adapted
 ):
     copy = shutil.copytree(backbone, tmp_path / "vit")
-    settings = {"backbone": copy, "image_size": 32, "source_epochs": 4, "epochs": 2, "adm": True}
+    settings = {"backbone": copy, "image_size": 32, "source_epochs": 4, "epochs": 2}
     result = audoformer.run(source_images, target_images, tmp_path / "run", **settings, **QUICK)
     shutil.rmtree(copy)
     with pytest.raises(InputError, match="stages of a `run`"):

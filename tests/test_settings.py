@@ -1,7 +1,7 @@
 import pytest
 
 from audoformer import InputError
-from audoformer.settings import asks_for_adm, choose, resolve
+from audoformer.settings import choose, resolve
 
 
 def test_the_paper_preset_has_the_papers_values_and_no_approximation():
@@ -12,20 +12,6 @@ def test_the_paper_preset_has_the_papers_values_and_no_approximation():
     assert (paper.cached_views, paper.live_banks) == (0, False)
     assert (paper.pseudo_labels, paper.class_shares, paper.adm_loss) == ("centroids", "equal", True)
     assert not (paper.refit or paper.source_refit)
-
-
-def test_the_default_has_no_mmd_and_an_adm_only_where_a_setting_asks():
-    assert resolve({}).beta == 0
-    asking = {
-        "adm": True,
-        "preset": "paper",
-        "adm_loss": True,
-        "pseudo_labels": "centroids",
-        "attention_decay": 0,
-    }
-    for name, value in asking.items():
-        assert asks_for_adm({name: value}) and not asks_for_adm({name: value, "adm": False})
-    assert not asks_for_adm({}) and not asks_for_adm({"beta": 0.1, "adm_loss": False})
 
 
 def test_flags_win_over_the_file_which_wins_over_the_model_and_the_preset(tmp_path):

@@ -20,7 +20,7 @@ from audoformer.reporting import Reporter
 from audoformer.runs.migrations import ADDED_SETTINGS
 from audoformer.runs.names import SUMMARY
 from audoformer.runs.storage import WEIGHTS
-from audoformer.settings import INHERITED, SETTINGS, Job, asks_for_adm, deciding, names_for, resolve
+from audoformer.settings import INHERITED, SETTINGS, Job, deciding, names_for, resolve
 
 
 class Workspace:
@@ -42,8 +42,6 @@ class Workspace:
         settings = _for_job(chosen, "source")
         if adaptation(resolve(settings).method).source_stage is None:
             settings.pop("method", None)  # so that these methods share one model
-        if asks_for_adm(chosen) and not asks_for_adm(settings):  # a setting of the adaptation asks
-            settings["adm"] = True
         folder = self._folder("sources", label, "source", settings, data)
         if self._is_due(folder):
             api.train_source(data, folder, overwrite=True, resume=True, quiet=self.quiet, **settings)
@@ -78,7 +76,7 @@ class Workspace:
         weights = content_digest(model / WEIGHTS) if model else None
         # As format version 1 named its runs, so that those are still found.
         inputs = {
-            name: asks_for_adm(settings) if (name, value) == ("adm", None) else value
+            name: True if (name, value) == ("adm", None) else value
             for name, value in deciding(resolved, job).items()
             if value or name not in ADDED_SETTINGS
             if (job, name) != ("adapt", "attention_decay") or name in settings

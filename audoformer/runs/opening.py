@@ -19,7 +19,7 @@ from audoformer.model.backbone import Backbone
 from audoformer.model.network import AudoFormer
 from audoformer.model.vit_backbone import ViTBackbone, require_vit
 from audoformer.runs.storage import CONFIG, holds_our_model, load_model
-from audoformer.settings import INHERITED, Settings, asks_for_adm, numbers, resolve
+from audoformer.settings import INHERITED, Settings, numbers, resolve
 
 
 class Pretrained(NamedTuple):
@@ -125,7 +125,7 @@ def open_backbone(chosen: Mapping[str, Any], module: Any = None) -> Pretrained:
     if settings.adm or "attention_decay" in chosen:
         require_vit(backbone, "--adm" if settings.adm else "--attention-decay")
     name = settings.backbone if module is None else backbone.architecture.name
-    adm = isinstance(backbone, ViTBackbone) and asks_for_adm(chosen)
+    adm = isinstance(backbone, ViTBackbone) if settings.adm is None else settings.adm
     settings = replace(settings, backbone=name, image_size=size, adm=adm)
     return Pretrained(backbone, Preprocessing(size, how.mean, how.std), settings, warnings)
 

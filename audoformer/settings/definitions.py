@@ -155,7 +155,7 @@ class Settings:
         "Only gsfda changes the source stage.",
     )
     adm: bool | None = _setting(
-        None, "Method", _SOURCE, "Train the auxiliary domain module (ADM).", unset="if a setting needs it"
+        None, "Method", _SOURCE, "Train the auxiliary domain module (ADM).", unset="for a ViT"
     )
     label_smoothing: float = _setting(
         0.1, "Method", _SOURCE, "Label smoothing in the source stage.", at_least=0, below=1

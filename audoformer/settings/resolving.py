@@ -73,13 +73,6 @@ def reads_adm(settings: Settings) -> bool:
     return settings.adm_loss or settings.pseudo_labels == "centroids"
 
 
-def asks_for_adm(chosen: Mapping[str, Any]) -> bool:
-    """Whether the source stage gives a ViT an ADM."""
-    settings = resolve(chosen)
-    implied = reads_adm(settings) or settings.preset == "paper" or "attention_decay" in chosen
-    return implied if settings.adm is None else settings.adm
-
-
 def given(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """None stands for a setting that was left out."""
     return {name: value for name, value in keywords.items() if value is not None}

@@ -36,7 +36,7 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "default": Row(AudoFormerMethod, {"beta": 0.0}),
+    "no ADM": Row(AudoFormerMethod, {"beta": 0.0}),
     "shot, refit": Row(variants.ShotWithRefit, {}),
     "shot": Row(Shot, {}),
     "head alone": Row(AudoFormerMethod, {"beta": 0.0, "epochs": 0}),

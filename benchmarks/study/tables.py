@@ -62,7 +62,7 @@ def main():
     for base in ("im", "no MMD", "shot", "shot++"):
         compare(recipe, base)
     diagnose(recipe)
-    for base in ("default", "shot", "shot, refit"):
+    for base in ("no ADM", "shot", "shot, refit"):
         compare(default, base)
     guided = {row["task"] for row in labels if row["row"] == "--guide"}
     for rows in ([row for row in labels if (row["task"] in guided) == wanted] for wanted in (False, True)):

@@ -315,7 +315,9 @@ def test_source_takes_the_same_range(tmp_path, form, source_model, source_images
         audoformer.evaluate(tmp_path / "run", target_images, **QUICK).accuracy
         == result.adapted.accuracy_after
     )
-    assert not json.loads((tmp_path / "run/source/config.json").read_text())["architecture"]["adm"]
+    assert json.loads((tmp_path / "run/source/config.json").read_text())["architecture"]["adm"] == (
+        form == "run"
+    )
 
 
 @pytest.mark.parametrize("kind", ["timm", "module"])

@@ -61,7 +61,7 @@ def test_office31_with_its_ablations(reproduce, tmp_path):
         ["L_im + L_cst + L_cmk", "93.0"],
     ]
     assert tables["losses"].rows[2][2] == tables["comparison"].rows[2][-1]
-    assert tables["adm"].rows[0][4] == tables["comparison"].rows[0][-1]
+    assert tables["adm"].rows[1][4] == tables["comparison"].rows[0][-1]
     counts = [len(list((out / kind).iterdir())) for kind in ("sources", "adapted", "evaluated")]
     assert counts == [3 + 3, 3 * 6, 6]
 
@@ -87,11 +87,6 @@ def test_an_interrupted_experiment_picks_up_and_changed_settings_run_again(repro
     reproduce("office-home", folders, **options | {"alpha": 0.5, "loader": "torch"})
     assert calls[5:] == ["shot", "shot"]
     assert len(list((tmp_path / "out/sources").iterdir())) == 2
-
-
-def test_a_setting_that_reads_the_adm_has_the_source_stage_train_one(reproduce, tmp_path):
-    reproduce("visda-c", ["train", "validation"], methods=["audoformer"], pseudo_labels="centroids")
-    assert [summary["inputs"]["adm"] for summary in summaries(tmp_path / "out/sources", "*")] == [True]
 
 
 def test_visda_is_scored_by_class(reproduce, tmp_path):

@@ -97,8 +97,7 @@ def test_a_checkpoint_resumes(name, tmp_path):
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.exact or name == "default"])
 def test_a_fresh_run_gives_what_it_gave(name, tmp_path):
     theirs = Path("runs", name)
-    # The release trained an ADM unasked.
-    CASES[name].run(tmp_path, **{"adm": True} if name in ("source", "source-gsfda") else {})
+    CASES[name].run(tmp_path)
     assert {file.name for file in theirs.glob("[!.]*")} <= {file.name for file in tmp_path.iterdir()}
     assert_keys_kept(summary_of(tmp_path), summary_of(theirs))
     if CASES[name].exact:
