@@ -1,11 +1,9 @@
 """`adapt` as a whole process, with random weights and generated images, so that it needs no network."""
 
-import json
-
 import timm
 import torch
 
-from benchmarks.harness.timing import timed_python
+from benchmarks.harness.timing import timed_adapt, timed_python
 from benchmarks.photographs import generated_jpegs
 
 # A CPU takes a model that is small enough to finish.
@@ -36,10 +34,9 @@ def test_adapt_from_start_to_exit(record, device, tmp_path):
     their_seconds, output = timed_python("-c", PLAIN_LOOP, model, images, device.type)
     assert len(output.split()) == count
     for flags in (("--epochs", "0"), ()):
-        out = tmp_path / f"run-{len(flags)}"
-        given = ("--model", model, "--data", images, "--out", out, "--device", device.type)
-        seconds, _ = timed_python("-m", "audoformer", "adapt", *given, *flags)
-        assert json.loads((out / "summary.json").read_text())["images"] == count
+        given = ("--model", model, "--data", images, "--device", device.type)
+        seconds, summary = timed_adapt(tmp_path / f"run-{len(flags)}", *given, *flags)
+        assert summary["images"] == count
         record(
             device=device,
             table="one-pass",

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.harness.timing import timed_python
+from benchmarks.harness.timing import timed_adapt, timed_python
 from benchmarks.photographs import OFFICE31, SHARED_CLASSES, needs_office31, shared_webcam
 
 MODEL = "google/vit-base-patch16-224"
@@ -72,8 +72,9 @@ def test_adapt_beside_a_loop_that_only_classifies(record, tmp_path, monkeypatch)
     their_seconds, output = timed_python("-c", PLAIN_LOOP, model, listed)
     for flags, most in (("--epochs 0", 1.1), ("--train-blocks 2", 1.8)):
         out = tmp_path / flags
-        adapt = ("-m", "audoformer", "adapt", "--model", model, "--data", listed, "--out", out)
-        seconds, _ = timed_python(*adapt, "--precision", "fp32", *flags.split())
+        seconds, _ = timed_adapt(
+            out, "--model", model, "--data", listed, "--precision", "fp32", *flags.split()
+        )
         # The loop's processor resizes with torchvision and ours with Pillow, which can turn a near tie.
         same = load_file(out / "analysis.safetensors")["predicted_before"] == list(map(int, output.split()))
         assert same.mean() > 0.98

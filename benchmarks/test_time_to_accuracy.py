@@ -1,12 +1,11 @@
 """The main job: how long a published classifier takes to reach an accuracy on new images, beside SHOT."""
 
-import json
 import os
 import statistics
 
 import pytest
 
-from benchmarks.harness.timing import timed_python
+from benchmarks.harness.timing import timed_adapt, timed_python
 from benchmarks.photographs import SHARED_CLASSES, needs_office31, shared_webcam
 
 MODEL = "timm/resnet18.a1_in1k"
@@ -37,8 +36,7 @@ def test_time_to_accuracy(record, device, tmp_path, monkeypatch):
     def adapt(flags, seed):
         out = tmp_path / f"{len(flags)}-{seed}"
         given = ("--model", MODEL, "--classes", SHARED_CLASSES, "--data", labelled, "--seed", seed)
-        seconds, _ = timed_python("-m", "audoformer", "adapt", *given, "--out", out, *flags)
-        summary = json.loads((out / "summary.json").read_text())
+        seconds, summary = timed_adapt(out, *given, *flags)
         return seconds, summary["accuracy_before"], summary["accuracy_after"]
 
     def means(runs):

@@ -132,12 +132,14 @@ class ModuleBackbone(Backbone):
     def chunks(self, inputs: Tensor, from_state: bool = False) -> tuple[Tensor, ...]:
         if self.reference or from_state:  # from a state, each part would cost a blank image
             return (inputs,)
+        if not inputs.is_cpu or torch.compiler.is_compiling():
+            return (inputs,)
         # Batch statistics need the whole batch, and a CPU sums them far less exactly channels last.
         if any(
             isinstance(part, nn.modules.batchnorm._BatchNorm) and part.training for part in self.modules()
         ):
             return (inputs,)
-        if inputs.is_cpu and not torch.compiler.is_compiling() and self._takes_channels_last:
+        if self._takes_channels_last:
             inputs = inputs.contiguous(memory_format=torch.channels_last)
         return in_chunks(inputs, _VALUES_A_PIXEL * self.input_shape[1] * self.input_shape[2])
 

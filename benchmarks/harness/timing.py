@@ -1,10 +1,13 @@
 """Times a call. Ours and the baseline get the same warm-up, the same time budget and the same statistic."""
 
+import json
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -55,6 +58,12 @@ def timed_python(*arguments: object) -> tuple[float, bytes]:
     start = time.perf_counter()
     output = subprocess.run([sys.executable, *map(str, arguments)], check=True, stdout=subprocess.PIPE).stdout
     return time.perf_counter() - start, output
+
+
+def timed_adapt(out: Path, *arguments: object) -> tuple[float, dict[str, Any]]:
+    """The same for an `adapt` into `out`, and its summary."""
+    seconds, _ = timed_python("-m", "audoformer", "adapt", "--out", out, *arguments)
+    return seconds, json.loads((out / "summary.json").read_text())
 
 
 def _seconds(call: Call) -> float:

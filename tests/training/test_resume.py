@@ -52,13 +52,6 @@ def ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
 
-@pytest.fixture(autouse=True)
-def usual_ctrl_c():
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
-    yield
-    signal.signal(signal.SIGINT, handler)
-
-
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, source_model, target_images):
     out = tmp_path_factory.mktemp("unbroken")
