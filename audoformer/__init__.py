@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 from audoformer.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
-    from audoformer.api import (
+    from audoformer.core.adapter import Adapter
+    from audoformer.jobs import (
         adapt,
         check,
         demo,
@@ -19,8 +20,7 @@ if TYPE_CHECKING:
         run,
         train_source,
     )
-    from audoformer.core.adapter import Adapter
-    from audoformer.methods.base import Adaptation
+    from audoformer.training.methods.base import Adaptation
 
 __all__ = [
     "Adaptation",
@@ -49,13 +49,13 @@ def __getattr__(name: str) -> Any:
 
         return Adapter
     if name == "Adaptation":
-        from audoformer.methods.base import Adaptation
+        from audoformer.training.methods.base import Adaptation
 
         return Adaptation
     if name in __all__:
-        from audoformer import api
+        from audoformer import jobs
 
-        return getattr(api, name)
+        return getattr(jobs, name)
     raise AttributeError(f"module 'audoformer' has no attribute '{name}'")
 
 

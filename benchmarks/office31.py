@@ -17,7 +17,7 @@ from PIL import Image
 
 from audoformer import Adapter
 from audoformer.core import weights
-from audoformer.model.probe import fit_probe
+from audoformer.models.probe import fit_probe
 
 GUIDE = "google/siglip-base-patch16-224"
 

@@ -14,11 +14,11 @@ import audoformer
 from audoformer.data.checking import Reading, Scan
 from audoformer.data.loaders.decoder import Batch
 from audoformer.data.preprocessing import Preprocessing
-from audoformer.encoders.guides import open_guide
-from audoformer.inference.encoding import Pass
-from audoformer.model.architecture import Architecture
-from audoformer.model.network import AudoFormer
-from audoformer.model.vit_backbone import ViTBackbone
+from audoformer.models.architecture import Architecture
+from audoformer.models.embedding.encoding import Pass
+from audoformer.models.libraries.guides import open_guide
+from audoformer.models.network import AudoFormer
+from audoformer.models.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
 from audoformer.runtime import hardware
 from audoformer.settings import Settings

@@ -12,14 +12,14 @@ import torch
 
 from audoformer.data.image_set import ImageSet
 from audoformer.data.preprocessing import Preprocessing
-from audoformer.inference.placing import open_feed
-from audoformer.model.architecture import Architecture
-from audoformer.model.network import AudoFormer
-from audoformer.model.vit_backbone import ViTBackbone
+from audoformer.models.architecture import Architecture
+from audoformer.models.network import AudoFormer
+from audoformer.models.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
 from audoformer.runtime import hardware
-from audoformer.runtime.distributed import World
+from audoformer.runtime.processes import Processes
 from audoformer.settings import resolve
+from audoformer.training.placing import open_feed
 from audoformer.training.plan import Plan
 from audoformer.training.prepare import prepare_training
 from benchmarks.harness.arithmetic import beside_the_product_rate, counted_flops
@@ -70,7 +70,7 @@ class Ours:
         model, settings, everyone = copy.deepcopy(model), resolve(chosen), torch.arange(len(paths))
         plan = Plan(default_method(model, len(paths), device), model, settings, 2, everyone, everyone)
         self.device, self.lines, self.epochs = device, [], itertools.count()
-        place = (World(device), Reporter(quiet=True))
+        place = (Processes(device), Reporter(quiet=True))
         images = ImageSet(paths, [], torch.full((len(paths),), -1), model.classes, list(range(len(paths))))
         feed, precision = (
             open_feed(model, images, settings, *place, 2),
@@ -92,19 +92,19 @@ def test_an_epoch(case, record):
     device, scale, model, paths = case
     on_gpu = device.type == "cuda"
     dtype = hardware.DTYPES[hardware.choose_precision("auto", device)]
-    # Without live banks, we pay for the same labelling pass as the peers.
+    # Without live banks, we pay for the same labelling pass as the processes.
     forms = {"eager": False} | ({"compiled": True} if on_gpu else {})
     ours = {name: Ours(model, paths, device, live_banks=False, compile=on) for name, on in forms.items()}
-    peers = {
+    processes = {
         name: TimmTrainer(copy.deepcopy(model), paths, resolve({"lr": 0.01}), device, dtype, compiled)
         for name, compiled in (("eager timm", False), ("compiled timm", True))
     }
-    expected = peers["eager timm"].observe().logits
+    expected = processes["eager timm"].observe().logits
     for trainer in ours.values():
         error = (trainer.loop.before.logits - expected).abs().max() / expected.abs().max()
         assert error < (1e-3 if dtype == torch.float32 else 5e-2)
-    seconds = in_turns({name: trainer.epoch for name, trainer in (ours | peers).items()}, device)
-    for name, peer in itertools.product(ours, peers):
+    seconds = in_turns({name: trainer.epoch for name, trainer in (ours | processes).items()}, device)
+    for name, peer in itertools.product(ours, processes):
         record(
             device=device,
             table="epoch",

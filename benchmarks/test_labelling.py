@@ -7,8 +7,8 @@ import torch
 
 from audoformer.core.centroids import CentroidLabeller
 from audoformer.core.outputs import Outputs
-from audoformer.methods.banks import as_bank_rows
-from audoformer.model.adm import FEATURE_WIDTH
+from audoformer.models.adm import FEATURE_WIDTH
+from audoformer.training.methods.banks import as_bank_rows
 from benchmarks.harness.memory import can_measure_memory, peak_mib
 
 CLASSES = 12

@@ -13,7 +13,7 @@ from PIL import Image
 import audoformer
 from audoformer.data.image_set import open_images
 from audoformer.data.loaders.decoder import Decoder
-from audoformer.inference.encoding import Pass, Reduction
+from audoformer.models.embedding.encoding import Pass, Reduction
 from audoformer.reporting import Reporter
 from audoformer.settings import Settings
 from benchmarks.harness.timing import timed_python

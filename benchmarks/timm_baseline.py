@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from audoformer.core.outputs import Outputs
-from audoformer.methods.banks import as_bank_rows
-from audoformer.methods.base import Step
+from audoformer.training.methods.banks import as_bank_rows
+from audoformer.training.methods.base import Step
 from benchmarks.shot_on_timm import Images
 from tests.support import default_method, started
 

@@ -8,13 +8,13 @@ from itertools import pairwise
 
 import audoformer
 import audoformer_kernels
-from audoformer.api import RunSummary
-from audoformer.api.monitoring import Drift
-from audoformer.methods.base import Step
+from audoformer.jobs import RunSummary
+from audoformer.jobs.monitoring import Drift
 from audoformer.reports.checking import Check
 from audoformer.runs.predictions import Prediction
 from audoformer.runs.results import Summary
 from audoformer.runs.scores import Scores
+from audoformer.training.methods.base import Step
 
 HEAD = """# Python reference
 

@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 from audoformer.core.outputs import Outputs
 from audoformer.data.image_set import open_images
 from audoformer.data.pictures import Examiner
-from audoformer.methods.audoformer import AudoFormerMethod
-from audoformer.methods.banks import as_bank_rows
-from audoformer.methods.base import Step
 from audoformer.reporting import Reporter
 from audoformer.runs.opening import open_backbone
 from audoformer.settings import resolve
+from audoformer.training.methods.audoformer import AudoFormerMethod
+from audoformer.training.methods.banks import as_bank_rows
+from audoformer.training.methods.base import Step
 
 COLOURS = {"back_pack": (200, 60, 60), "bike": (60, 200, 60), "mug": (60, 60, 200)}
 CLASSES = sorted(COLOURS)

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from audoformer import InputError
-from audoformer.destination import Destination
-from audoformer.destination.ledger import INTERIM, LEDGER
 from audoformer.reporting import Reporter
+from audoformer.runs.destination import Destination
+from audoformer.runs.destination.ledger import INTERIM, LEDGER
 
 OLD = {"config": b"old config", "weights": b"old weights", "stale": b"old extra"}
 NEW = {"config": b"new config", "weights": b"new weights", "deep/added": b"new extra"}
@@ -21,7 +21,7 @@ NEW = {"config": b"new config", "weights": b"new weights", "deep/added": b"new e
 KILLER = f"""
 import itertools, os, signal, sys
 from pathlib import Path
-from audoformer.destination import Destination
+from audoformer.runs.destination import Destination
 
 for moment in itertools.count():
     destination = Destination(Path(sys.argv[1], str(moment)), "test")

@@ -11,7 +11,7 @@ import torch
 
 import audoformer
 from audoformer import InputError
-from audoformer.model import vit_backbone
+from audoformer.models import vit_backbone
 from audoformer.settings import SETTINGS, flag, names_for
 from tests.support import QUICK, TINY, weights, write_backbone, write_images
 

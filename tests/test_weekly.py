@@ -9,8 +9,8 @@ import pytest
 
 import audoformer
 from audoformer.reports.stored_run import StoredRun
-from tests.encoders import test_class_names
-from tests.stages.test_review_page import Tab, ask
+from tests.jobs.test_review_page import Tab, ask
+from tests.models.libraries import test_class_names
 from tests.support import CLASSES, predictions, write_images
 from tests.test_docs import ROOT, blocks, commands
 

@@ -9,8 +9,8 @@ from audoformer.cli.allocator import spare_collections, spare_page_faults
 from audoformer.cli.commands import app
 from audoformer.cli.own_flags import with_own_flags
 from audoformer.errors import InputError, TrainingError
-from audoformer.processes import STOPPING_SIGNALS
 from audoformer.reporting import printable
+from audoformer.runtime.launch import STOPPING_SIGNALS
 
 app.add_typer(reviewing.app)
 app.add_typer(experiments.app)

@@ -28,7 +28,7 @@ from audoformer.cli.options import (
     path_option,
     with_settings,
 )
-from audoformer.processes import in_every_process
+from audoformer.runtime.launch import in_every_process
 from audoformer.settings import DEMO
 
 app = typer.Typer(
@@ -194,6 +194,6 @@ def doctor(
 ) -> None:
     """Say which back ends will run on this machine, and why the others will not."""
     print("Running a small case on each back end...", file=sys.stderr)
-    from audoformer.runtime.doctor import diagnose
+    from audoformer.cli.doctor import diagnose
 
     tables.print_diagnosis(diagnose(device))

@@ -11,7 +11,7 @@ import typer
 import audoformer
 from audoformer.cli import tables
 from audoformer.cli.help_page import Command
-from audoformer.processes import STOPPING_SIGNALS
+from audoformer.runtime.launch import STOPPING_SIGNALS
 
 app = typer.Typer()
 

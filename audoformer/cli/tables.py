@@ -10,17 +10,17 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from audoformer.processes import is_writer
 from audoformer.reporting import printable
 from audoformer.reports.wording import outcome_sentences
+from audoformer.runtime.launch import is_writer
 
 if TYPE_CHECKING:
-    from audoformer.api import RunSummary
-    from audoformer.api.monitoring import Drift
+    from audoformer.cli.doctor import Finding
     from audoformer.experiments.tables import Table as Results
+    from audoformer.jobs import RunSummary
+    from audoformer.jobs.monitoring import Drift
     from audoformer.runs.results import Summary
     from audoformer.runs.scores import Scores
-    from audoformer.runtime.doctor import Finding
 
 
 def say(*parts: Table | str) -> None:

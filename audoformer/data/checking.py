@@ -15,13 +15,13 @@ from PIL import Image
 from torch import Tensor
 
 from audoformer.data.datasets import DatasetItem, pixel_digest
-from audoformer.data.peers import ALONE, Peers
 from audoformer.data.pictures import Examiner, Finding, Picture
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.sources import File, Member, Source
 from audoformer.data.workers import read_ahead
 from audoformer.errors import InputError, some_of
 from audoformer.reporting import Reporter
+from audoformer.runtime.processes import ALONE, Processes
 
 _PROBLEMS_NAMED = 20
 _PROBES = 4  # a dataset's items have no names, so the processes compare the pictures of a few
@@ -36,7 +36,7 @@ class Reading:
     """The model's preprocessing, which a dataset's tensors may have been through."""
     digest_of: Callable[[Image.Image], bytes] = pixel_digest
     label_column: str | None = None
-    peers: Peers = ALONE
+    processes: Processes = ALONE
     """The processes that share the files out among them."""
 
 
@@ -45,10 +45,10 @@ class Scan:
         self.sources = sources
         self._reading = reading
         self._reporter = reporter
-        shared = reading.peers.size > 1 and _listed_alike(sources, reading)
-        self._peers = reading.peers if shared else ALONE
-        self._owners = _owners(sources, self._peers.size)
-        self.own: list[int] = (self._owners == self._peers.rank).nonzero()[:, 0].tolist()
+        shared = reading.processes.size > 1 and _listed_alike(sources, reading)
+        self._processes = reading.processes if shared else ALONE
+        self._owners = _owners(sources, self._processes.size)
+        self.own: list[int] = (self._owners == self._processes.rank).nonzero()[:, 0].tolist()
         self._found: dict[int, Finding] = {}
         self.has_bad = False
         """Among the images that this process has read so far."""
@@ -104,14 +104,16 @@ class Scan:
 
     def complete(self, rows: Tensor) -> None:
         """Each process has filled the rows of its own images, and gets the others."""
-        self._peers.complete(rows, self._owners)
+        self._processes.complete(rows, self._owners)
 
     def readable(self, skip_bad: bool) -> list[tuple[bytes, int]]:
         """After the reading: a digest of each sound image, and its position, sorted by the digest.
 
         Training on this order is what makes its result independent of the labels in the paths.
         """
-        findings = {at: found for share in self._peers.collect(self._found) for at, found in share.items()}
+        findings = {
+            at: found for share in self._processes.collect(self._found) for at, found in share.items()
+        }
         good, problems, reporter = [], [], self._reporter
         doubts: dict[str, list[str]] = {}
         for position, source in enumerate(self.sources):
@@ -175,4 +177,4 @@ def _listed_alike(sources: Sequence[Source], reading: Reading) -> bool:
     )
     probes = [examine(item, np.empty(0)).digest for item in items[:: len(items) // _PROBES + 1]]
     listing = repr(([path[root:] for path in paths], len(items), probes)).encode()
-    return len(set(reading.peers.collect(hashlib.sha256(listing).digest()))) == 1
+    return len(set(reading.processes.collect(hashlib.sha256(listing).digest()))) == 1

@@ -75,9 +75,9 @@ def _listed(place: Any, classes: list[str], reporter: Reporter, reading: Reading
     """--label-column may be meant for the target's table, beside a `review.csv` with its own heading."""
     if (label_column := reading.label_column) not in (None, NO_LABELS):
         try:
-            return list_images(place, classes, reporter, label_column, reading.peers)
+            return list_images(place, classes, reporter, label_column, reading.processes)
         except InputError as error:
             if not isinstance(error.__cause__, NoSuchColumn):
                 raise
         reporter.say(f"--labels has no column `{label_column}`, and is read without --label-column.")
-    return list_images(place, classes, reporter, peers=reading.peers)
+    return list_images(place, classes, reporter, processes=reading.processes)

@@ -109,7 +109,7 @@ def open_images(
     column = NO_LABELS if labels == "ignored" else reading.label_column
     if locations := listed_in(data):
         groups = _without_repeats(
-            [list_images(place, classes or (), reporter, column, reading.peers) for place in locations],
+            [list_images(place, classes or (), reporter, column, reading.processes) for place in locations],
             labels,
         )
         sources = [entry.path for group in groups for entry in group]

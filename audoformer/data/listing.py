@@ -22,11 +22,11 @@ from audoformer.data.entries import (
 )
 from audoformer.data.list_files import Listing, Row, read_list
 from audoformer.data.locating import Parts, locate
-from audoformer.data.peers import ALONE, Peers
 from audoformer.data.sources import File
 from audoformer.data.typed_labels import meanings
 from audoformer.errors import InputError, naming, some_of
 from audoformer.reporting import Reporter
+from audoformer.runtime.processes import ALONE, Processes
 
 # How far below a list its images are looked for. Its folder may be a home, with all else in it.
 _SEARCH_DEPTH = 4
@@ -47,13 +47,13 @@ def list_images(
     classes: Sequence[str] = (),
     reporter: Reporter | None = None,
     label_column: str | None = None,
-    peers: Peers = ALONE,
+    processes: Processes = ALONE,
 ) -> list[Entry]:
     """List a folder, a file or a pandas table. `classes` are the model's, if there is one yet."""
     text, data = (data.to_csv(lineterminator="\n"), "DataFrame.csv") if is_frame(data) else (None, data)
     # Links stay unresolved: a link's own place is what names its class.
     location = Path(os.path.normpath(Path(data).expanduser().absolute()))
-    lister = _Lister(classes, reporter or Reporter(quiet=True), label_column, peers)
+    lister = _Lister(classes, reporter or Reporter(quiet=True), label_column, processes)
     try:
         if text is not None:
             entries = lister.from_list(_Table(location, text.encode(errors="surrogateescape")))
@@ -96,7 +96,7 @@ class _Lister:
     classes: Sequence[str]
     reporter: Reporter
     label_column: str | None
-    peers: Peers
+    processes: Processes
 
     def from_list(self, table: _Table, asked_for: bool = True) -> list[Entry]:
         file, content, members = table
@@ -106,7 +106,7 @@ class _Lister:
             walked = _walk(file.parent, depth=_SEARCH_DEPTH)
             nearby = islice((parts for parts in walked if is_image_name(parts[-1])), MAX_IMAGES)
             paths = locate(file, rows, archives.is_there, nearby, self.reporter)
-            files = archives.files_at(paths, self.peers)
+            files = archives.files_at(paths, self.processes)
         else:
             among = {Path(str(member)): member for member in members}
             below = (path.relative_to(file.parent).parts for path in among if file.parent in path.parents)
@@ -141,7 +141,7 @@ class _Lister:
         splits = {frozenset(splits_in("/".join(parts))) for parts in packed} - {frozenset()}
         if not self.classes and len(splits) > 1:  # a source would train on its own test images
             raise InputError(f"{root} holds archives of several splits: give those of one of them.")
-        indices = archives.indices_of(paths, self.label_column, self.reporter, self.peers)
+        indices = archives.indices_of(paths, self.label_column, self.reporter, self.processes)
         if sum(len(index.images) for index in indices) > MAX_IMAGES:
             raise InputError(f"{root} holds more than the limit of {MAX_IMAGES:,} images.")
         found: list[Parts] = []

@@ -23,7 +23,7 @@ import torch
 from audoformer.data import decoding
 from audoformer.data.sources import Fetched, File, Member, Source
 from audoformer.errors import TrainingError
-from audoformer.processes import STOPPING_SIGNALS, usable_cores
+from audoformer.runtime.launch import STOPPING_SIGNALS, usable_cores
 
 Result = TypeVar("Result")
 

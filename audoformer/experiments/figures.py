@@ -12,18 +12,18 @@ from torch import Tensor
 from audoformer.data.checking import Reading, Scan
 from audoformer.data.decoding import opened
 from audoformer.data.image_set import ImageSet, open_images
-from audoformer.destination import Destination
 from audoformer.errors import InputError
-from audoformer.inference.encoding import Reduction
-from audoformer.model.network import AudoFormer
-from audoformer.model.vit_backbone import require_vit
+from audoformer.jobs.idle import warn_of_idle
+from audoformer.jobs.machine import check_machine, running
+from audoformer.models.embedding.encoding import Reduction
+from audoformer.models.network import AudoFormer
+from audoformer.models.vit_backbone import require_vit
 from audoformer.reporting import Reporter
 from audoformer.reports import plots, saliency
+from audoformer.runs.destination import Destination
 from audoformer.runs.inputs import input_files
 from audoformer.runs.opening import open_model
-from audoformer.runtime.checks import check_machine, running
 from audoformer.settings import choose, resolve
-from audoformer.stages.idle import warn_of_idle
 
 # For each kind, the usual number of images and the most.
 _COUNTS = {"grad-cam": (4, 32), "attention": (3, 32), "tsne": (3000, 20_000)}

@@ -10,9 +10,9 @@ from audoformer.experiments import paper
 from audoformer.experiments.datasets import Dataset, Task, find_dataset, task_name
 from audoformer.experiments.tables import Cell, Table
 from audoformer.experiments.workspace import Workspace, read_scores
-from audoformer.methods import adaptation, choose, find_method
 from audoformer.runs.inputs import input_files
 from audoformer.settings import PRESETS, Settings, resolve
+from audoformer.training.methods import adaptation, choose, find_method
 
 BACKBONES = {"vit-b": Settings.backbone, "deit-b": "deit_base_patch16_224.fb_in1k"}
 PAPER_METHODS = ("gsfda", "shot++", "audoformer")

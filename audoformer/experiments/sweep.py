@@ -7,16 +7,16 @@ from typing import Any
 
 from audoformer.data.checking import Reading
 from audoformer.data.image_set import open_images
-from audoformer.destination import Destination
 from audoformer.errors import InputError
 from audoformer.experiments.tables import Table
 from audoformer.experiments.workspace import Workspace, read_scores
-from audoformer.methods import adaptation, choose, find_method, refuse_ignored, without_ignored
 from audoformer.reports import plots
+from audoformer.runs.destination import Destination
 from audoformer.runs.inputs import input_files
 from audoformer.runs.opening import model_folder, open_model
 from audoformer.runs.storage import WEIGHTS
 from audoformer.settings import Job, given, resolve, shown
+from audoformer.training.methods import adaptation, choose, find_method, refuse_ignored, without_ignored
 
 MAX_POINTS = 1000
 FIGURE_6 = {"alpha": (0.0, 0.1, 0.3, 0.5, 1.0), "beta": (0.0, 0.05, 0.1, 0.2, 0.5)}

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from audoformer.destination import Destination
 from audoformer.reporting import Reporter
+from audoformer.runs.destination import Destination
 from audoformer.runs.predictions import as_text
 
 Cell = str | Sequence[float]

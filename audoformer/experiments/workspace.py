@@ -8,19 +8,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from audoformer import api
-from audoformer.destination import Destination
+from audoformer import jobs
 from audoformer.errors import InputError
 from audoformer.experiments.tables import TABLE, table_files
 from audoformer.files import json_bytes
-from audoformer.methods import choose, without_ignored
-from audoformer.methods.gsfda import Gsfda
-from audoformer.processes import processes_in_all
 from audoformer.reporting import Reporter
+from audoformer.runs.destination import Destination
 from audoformer.runs.migrations import naming_inputs
 from audoformer.runs.names import SUMMARY
 from audoformer.runs.storage import WEIGHTS
+from audoformer.runtime.launch import processes_in_all
 from audoformer.settings import INHERITED, SETTINGS, Job, deciding, names_for, resolve
+from audoformer.training.methods import choose, without_ignored
+from audoformer.training.methods.gsfda import Gsfda
 
 
 class Workspace:
@@ -44,21 +44,21 @@ class Workspace:
             settings.pop("method", None)  # so that these methods share one model
         folder = self._folder("sources", label, "source", settings, data)
         if self._is_due(folder):
-            api.train_source(data, folder, overwrite=True, resume=True, quiet=self.quiet, **settings)
+            jobs.train_source(data, folder, overwrite=True, resume=True, quiet=self.quiet, **settings)
         return folder
 
     def adapted(self, label: str, model: Path, data: Path, chosen: Mapping[str, Any]) -> Path:
         settings = without_ignored(_for_job(chosen, "adapt"))
         folder = self._folder("adapted", label, "adapt", settings, data, model)
         if self._is_due(folder):
-            api.adapt(model, data, folder, overwrite=True, resume=True, quiet=self.quiet, **settings)
+            jobs.adapt(model, data, folder, overwrite=True, resume=True, quiet=self.quiet, **settings)
         return folder
 
     def scores(self, label: str, model: Path, data: Path, chosen: Mapping[str, Any]) -> dict[str, Any]:
         settings = _for_job(chosen, "predict")
         folder = self._folder("evaluated", label, "predict", settings, data, model)
         if self._is_due(folder):
-            scores = api.evaluate(model, data, quiet=self.quiet, **settings)
+            scores = jobs.evaluate(model, data, quiet=self.quiet, **settings)
             Destination(folder, "evaluate").write({SUMMARY: json_bytes(asdict(scores))})
         return read_scores(folder)
 

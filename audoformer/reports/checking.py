@@ -7,12 +7,12 @@ from audoformer.data.classes import NO_CLASS
 from audoformer.data.entries import class_key
 from audoformer.data.list_files import Listing
 from audoformer.data.typed_labels import HOW_TO_SAY, readings, two_readings, whole_number
-from audoformer.destination import LOCK
 from audoformer.errors import InputError, some_of
 from audoformer.reporting import Reporter
 from audoformer.reports.interval import gain_interval, labels_needed
 from audoformer.reports.stored_run import StoredRun
 from audoformer.runs import review
+from audoformer.runs.destination import LOCK
 from audoformer.runs.folder import run_destination
 from audoformer.runs.names import REVIEW, REVIEW_DRAWN
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from audoformer.data.classes import NO_CLASS
 from audoformer.data.entries import class_key
 from audoformer.data.typed_labels import readings, whole_number
-from audoformer.destination import LOCK, Destination
 from audoformer.errors import InputError
 from audoformer.reporting import Reporter
 from audoformer.reports.checking import check_run, draw_more, drawn_count, numbered_classes, true_classes
 from audoformer.reports.next_run import NextRun, next_run
 from audoformer.reports.stored_run import StoredRun
 from audoformer.runs import review
+from audoformer.runs.destination import LOCK, Destination
 from audoformer.runs.folder import read_summary, run_destination
 from audoformer.runs.names import REVIEW
 from audoformer.runs.predictions import as_text

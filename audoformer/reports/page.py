@@ -14,16 +14,16 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from audoformer.destination import Destination
 from audoformer.errors import InputError
-from audoformer.model.network import AudoFormer
-from audoformer.model.vit_backbone import ViTBackbone
+from audoformer.models.network import AudoFormer
+from audoformer.models.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
 from audoformer.reports import charts, plots, saliency
 from audoformer.reports.checking import check_run
 from audoformer.reports.stored_run import StoredRun, finished_folder
 from audoformer.reports.wording import outcome_sentences
 from audoformer.runs import review
+from audoformer.runs.destination import Destination
 from audoformer.runs.folder import RUN, read_summary
 from audoformer.runs.names import METRICS, REPORT, REVIEW
 from audoformer.runs.results import Summary

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from audoformer.errors import InputError
-from audoformer.model.network import AudoFormer
-from audoformer.model.vit_backbone import ViTBackbone, require_vit
+from audoformer.models.network import AudoFormer
+from audoformer.models.vit_backbone import ViTBackbone, require_vit
 
 
 def grad_cam(model: AudoFormer, images: Tensor) -> np.ndarray:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from audoformer.destination import Destination, writing_to
-from audoformer.encoders.original_form import original_checkpoint, original_state_dict, write_folder
 from audoformer.errors import InputError, TrainingError
-from audoformer.model.network import AudoFormer
+from audoformer.models.libraries.original_form import original_checkpoint, original_state_dict, write_folder
+from audoformer.models.network import AudoFormer
+from audoformer.runs.destination import Destination, writing_to
 from audoformer.runs.folder import holds_run
 from audoformer.runs.inputs import CLASS_LIST, PROCESSOR, input_files
 from audoformer.runs.names import STAGES

@@ -10,12 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from audoformer.destination import LOCK, Destination, ledger
 from audoformer.errors import InputError, TrainingError
 from audoformer.files import json_bytes
-from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
 from audoformer.runs import checkpoint_file
+from audoformer.runs.destination import LOCK, Destination, ledger
 from audoformer.runs.migrations import FORMAT_VERSION, Beginning, require_known_format, upgraded_inputs
 from audoformer.runs.names import (
     ANALYSIS,
@@ -32,6 +31,7 @@ from audoformer.runs.names import (
 )
 from audoformer.runs.results import Summary
 from audoformer.runs.storage import CONFIG, WEIGHTS
+from audoformer.runtime.launch import is_writer
 from audoformer.settings import SETTINGS, flag, shown
 
 _RESULTS = (SUMMARY, WEIGHTS, CONFIG, PREDICTIONS, ANALYSIS, REPORT, LINEAGE)

@@ -18,7 +18,7 @@ from audoformer.core.later_images import GuideHead
 from audoformer.core.memory import Memory
 from audoformer.data.image_set import is_location
 from audoformer.errors import InputError
-from audoformer.model.network import AudoFormer
+from audoformer.models.network import AudoFormer
 from audoformer.runs.migrations import upgraded_lineage
 from audoformer.runs.names import LINEAGE
 from audoformer.runs.opening import run_folder

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from audoformer.core.outputs import Outputs
 from audoformer.data.datasets import pixel_digest
-from audoformer.encoders.vit_conversion import antialiases_positions
 from audoformer.errors import InputError
-from audoformer.model.network import AudoFormer
+from audoformer.models.libraries.vit_conversion import antialiases_positions
+from audoformer.models.network import AudoFormer
 from audoformer.settings import SETTINGS
 
 FORMAT_VERSION = 3

@@ -7,8 +7,8 @@ import warnings
 import torch
 
 from audoformer.errors import InputError, TrainingError
-from audoformer.model.module_backbone import probe_images
-from audoformer.model.network import AudoFormer
+from audoformer.models.module_backbone import probe_images
+from audoformer.models.network import AudoFormer
 
 _METADATA_VERSION = 1
 _ONNX_BYTES = 2**31  # a protobuf's limit

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from audoformer.data.class_files import read_class_names
 from audoformer.data.image_set import is_location
 from audoformer.data.preprocessing import Preprocessing
-from audoformer.encoders.classifier import Classifier
-from audoformer.encoders.guides import reads_text
-from audoformer.encoders.libraries import open_classifier
-from audoformer.encoders.live_modules import bare, copy_of
-from audoformer.encoders.model_files import ADAPTER_CONFIG, loading
-from audoformer.encoders.splitting import as_backbone, as_model
 from audoformer.errors import InputError
-from audoformer.model.backbone import Backbone
-from audoformer.model.network import AudoFormer
-from audoformer.model.vit_backbone import ViTBackbone, require_vit
+from audoformer.models.backbone import Backbone
+from audoformer.models.libraries.classifier import Classifier
+from audoformer.models.libraries.guides import reads_text
+from audoformer.models.libraries.libraries import open_classifier
+from audoformer.models.libraries.live_modules import bare, copy_of
+from audoformer.models.libraries.model_files import ADAPTER_CONFIG, loading
+from audoformer.models.libraries.splitting import as_backbone, as_model
+from audoformer.models.network import AudoFormer
+from audoformer.models.vit_backbone import ViTBackbone, require_vit
 from audoformer.runs.storage import CONFIG, holds_our_model, load_model
 from audoformer.settings import INHERITED, Settings, numbers, resolve
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from audoformer.core.outputs import Outputs
 from audoformer.data.image_set import ImageSet
-from audoformer.destination import Destination
-from audoformer.model.network import AudoFormer
+from audoformer.models.network import AudoFormer
+from audoformer.runs.destination import Destination
 
 PREDICTED = "predict"
 """The kind of command, in the ledger."""

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from audoformer.core.drift import ClassStatistics
 from audoformer.errors import InputError
-from audoformer.model.head_update import reachable_logits
-from audoformer.model.network import AudoFormer
+from audoformer.models.head_update import reachable_logits
+from audoformer.models.network import AudoFormer
 from audoformer.runs.folder import read_summary
 from audoformer.runs.lineage import Lineage
 from audoformer.runs.names import ANALYSIS

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from audoformer.core.unknown import Detector
 from audoformer.data.preprocessing import Preprocessing
-from audoformer.encoders.rebuilding import backbone_weights, description, rebuilt
 from audoformer.errors import InputError, first_line
 from audoformer.files import json_bytes
-from audoformer.model.network import AudoFormer, DomainMasks
+from audoformer.models.libraries.rebuilding import backbone_weights, description, rebuilt
+from audoformer.models.network import AudoFormer, DomainMasks
 from audoformer.runs.migrations import FORMAT_VERSION, upgraded_config
 
 CONFIG = "config.json"

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 
 from audoformer.errors import InputError
-from audoformer.model.int8 import has_int8_kernels
-from audoformer.processes import processes_here, processes_in_all
 from audoformer.runtime.cards import card_problem
+from audoformer.runtime.launch import processes_here, processes_in_all
 from audoformer.settings import Settings
 from audoformer_kernels import ema_norm
 
@@ -66,6 +65,10 @@ def doubts(name: str, device: torch.device) -> Iterator[str]:
         yield "mps is untested. It takes the plain PyTorch paths."
     if sys.platform == "win32":
         yield "Windows is untested. It takes the plain PyTorch paths where the fast ones are not installed."
+
+
+def has_int8_kernels() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def choose_precision(name: str, device: torch.device) -> str:

@@ -4,7 +4,7 @@ import signal
 import threading
 from typing import Any
 
-from audoformer.processes import STOPPING_SIGNALS
+from audoformer.runtime.launch import STOPPING_SIGNALS
 
 
 class HeldSignals:

@@ -12,17 +12,17 @@ from torch import Tensor
 from audoformer.core.outputs import Outputs
 from audoformer.data.sampling import training_batches
 from audoformer.errors import TrainingError
-from audoformer.inference.runner import Batch
-from audoformer.methods.banks import as_bank_rows
-from audoformer.methods.base import Adaptation
 from audoformer.reporting import Reporter
 from audoformer.runs.migrations import upgraded_attributes
 from audoformer.runtime.signals import HeldSignals
 from audoformer.training.checkpoints import Trigger, flattened, nested
 from audoformer.training.meter import Meter
 from audoformer.training.method_state import kept, refilled
+from audoformer.training.methods.banks import as_bank_rows
+from audoformer.training.methods.base import Adaptation
 from audoformer.training.optimiser import Optimiser
 from audoformer.training.plan import STOP, Plan
+from audoformer.training.runner import Batch
 from audoformer.training.stepping import Stepper
 
 # Reading a loss makes the host wait for the device, so it is done only this often and at an epoch's end.
@@ -48,7 +48,7 @@ class Loop:
         self.total_steps = plan.epochs * self.steps_per_epoch
         self.stopped_early = False
         self.optimiser = Optimiser(
-            plan, stepper.own_parameters, self.total_steps, runner.world.device, runner.precision
+            plan, stepper.own_parameters, self.total_steps, runner.processes.device, runner.precision
         )
 
     def run(self, save: Save, resumed: Mapping[str, Tensor] | None = None) -> None:
@@ -71,7 +71,7 @@ class Loop:
             for _ in steps:
                 advance()
                 # Every process has to stop after the same step.
-                if stop := -self.runner.world.minimum(-signals.received):
+                if stop := -self.runner.processes.minimum(-signals.received):
                     signals.received = stop
                     save(self, Trigger.NOW)
                     return
@@ -91,7 +91,7 @@ class Loop:
         return flattened(parts | {"method": self.stepper.state.saved()})
 
     def _restore(self, state: Mapping[str, Tensor]) -> None:
-        parts, method = nested(state, self.runner.world.device), self.plan.method
+        parts, method = nested(state, self.runner.processes.device), self.plan.method
         self.plan.model.load_state_dict(parts["model"], strict=False)
         self.optimiser.restore(parts["optimiser"])
         self.before, self.bank = parts["before"], parts.get("bank")
@@ -114,7 +114,7 @@ class Loop:
 
     def _steps(self, epoch: int, done: int) -> Iterator[None]:
         started, batches = time.perf_counter(), self.runner.batches(self._batches(epoch), epoch, done)
-        meter = Meter(self.runner.world.device)
+        meter = Meter(self.runner.processes.device)
         for number, batch in enumerate(meter.timing(batches), done + 1):
             meter.add(self.step(batch), len(batch.indices))
             if number % _STEPS_BETWEEN_LOGS == 0 or number == self.steps_per_epoch:
@@ -146,7 +146,7 @@ class Loop:
     def _refresh(self, epoch: int) -> None:
         plan = self.plan
         figures = plan.validate(epoch, self.observe) if plan.validate else {}
-        self.stopped_early = any(self.runner.world.peers.collect(STOP in figures))
+        self.stopped_early = any(self.runner.processes.collect(STOP in figures))
         if isinstance(plan.method, Adaptation):
             if self.bank is None:
                 self.bank = as_bank_rows(self.before)

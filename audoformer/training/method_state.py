@@ -17,7 +17,7 @@ from torch import Tensor
 
 from audoformer.core.outputs import Outputs
 from audoformer.errors import InputError
-from audoformer.methods.base import Method
+from audoformer.training.methods.base import Method
 
 _CONTAINERS = (
     dict,

@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from audoformer.inference.feeds import PixelFeed
-from audoformer.processes import is_writer
 from audoformer.reporting import Reporter
 from audoformer.runs.background import Background
 from audoformer.runs.checkpoint_file import read_state
 from audoformer.runs.folder import RunFolder
-from audoformer.runtime.distributed import World
+from audoformer.runtime.launch import is_writer
+from audoformer.runtime.processes import Processes
 from audoformer.training.checkpoints import CheckpointSchedule, Trigger
+from audoformer.training.feeds import PixelFeed
 from audoformer.training.loop import Loop
 from audoformer.training.plan import Plan
 from audoformer.training.prepare import prepare_training
@@ -36,17 +36,19 @@ class Phases:
         self._background = background
         self._schedule = CheckpointSchedule(background.is_idle)
 
-    def run(self, plans: Sequence[Plan], feed: PixelFeed, world: World, backends: dict[str, Any]) -> Loop:
+    def run(
+        self, plans: Sequence[Plan], feed: PixelFeed, processes: Processes, backends: dict[str, Any]
+    ) -> Loop:
         """Returns the last phase's loop, finished."""
         first = self._resumed["phase"] if self._resumed else 0
         state = read_state(self._folder.checkpoint) if self._resumed else None
-        world.barrier()  # every process has read the checkpoint before the next replaces it
+        processes.barrier()  # every process has read the checkpoint before the next replaces it
         for phase, plan in list(enumerate(plans))[first:]:
             last = plan is plans[-1]
             if len(plans) > 1:
                 self._reporter.say("Adapting:" if last else "Distilling an ADM, since the model has none:")
             log = partial(self._log, {} if last else {"event": "distil"})
-            loop = prepare_training(plan, feed, world, self._reporter, log, backends)
+            loop = prepare_training(plan, feed, processes, self._reporter, log, backends)
             loop.run(partial(self._save, phase), state if phase == first else None)
         return loop
 

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from audoformer.core.outputs import Outputs
-from audoformer.methods.base import Method
-from audoformer.methods.source import Observe
-from audoformer.model.network import AdmUse, AudoFormer
+from audoformer.models.network import AdmUse, AudoFormer
 from audoformer.settings import Settings
+from audoformer.training.methods.base import Method
+from audoformer.training.methods.source import Observe
 
 LONGEST_MOVE = 0.5
 STOP = "stopped"

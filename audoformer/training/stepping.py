@@ -18,13 +18,13 @@ from audoformer.core.outputs import Outputs
 from audoformer.data.sampling import Stream, generator
 from audoformer.data.transfer import to_device
 from audoformer.errors import InputError
-from audoformer.inference.runner import Batch, Runner
-from audoformer.methods.banks import write_rows
-from audoformer.methods.base import Adaptation, Step
-from audoformer.model.vit_backbone import ViTBackbone
+from audoformer.models.vit_backbone import ViTBackbone
 from audoformer.settings import SETTINGS, USUAL_RATE
 from audoformer.training.method_state import MethodState, kept, leaves
+from audoformer.training.methods.banks import write_rows
+from audoformer.training.methods.base import Adaptation, Step
 from audoformer.training.plan import Plan
+from audoformer.training.runner import Batch, Runner
 
 _IN_EVERY_LOG_LINE = {"event", "epoch", "step", "lr"}
 
@@ -70,7 +70,7 @@ class Stepper:
         return {name: float(figure) for name, figure in self._for_the_log(figures or {}).items()}
 
     def losses(self, batch: Batch, bank: Outputs | None, number: int, total: int) -> dict[str, Tensor]:
-        world, count, logits, unwritten = self.runner.world, len(batch.indices), [], bank
+        processes, count, logits, unwritten = self.runner.processes, len(batch.indices), [], bank
 
         def forward(images: Tensor | None = None) -> Outputs:
             nonlocal unwritten
@@ -84,13 +84,13 @@ class Stepper:
 
         def pixels() -> Tensor:
             self._require_pixels("step.pixels()")
-            return world.gather(batch.inputs)[:count]
+            return processes.gather(batch.inputs)[:count]
 
         step = Step(forward, pixels, batch.indices, bank, number, number / total)  # type: ignore[arg-type]
-        with seeded(self._settings.seed, Stream.STEP, number, world.device):
+        with seeded(self._settings.seed, Stream.STEP, number, processes.device):
             terms = self._terms(self._method.losses(step))
         # Processes wait for a gradient of every weight, even where the loss reads the embeddings alone.
-        reached = [part for part in logits if part.requires_grad and world.size > 1]
+        reached = [part for part in logits if part.requires_grad and processes.size > 1]
         return terms | {"loss": terms["loss"] + 0 * reached[-1].sum()} if reached else terms
 
     @contextmanager
@@ -102,14 +102,14 @@ class Stepper:
         for module in self._train_in_steps:
             module.training = False
         # Such a BatchNorm sees one process's rows, and all processes must hold one model.
-        world, buffers = (
-            self.runner.world,
+        processes, buffers = (
+            self.runner.processes,
             (b for m in self._train_in_steps for b in m.buffers(recurse=False)),
         )
-        if world.size > 1 and (
+        if processes.size > 1 and (
             statistics := [buffer.data for buffer in buffers if buffer.is_floating_point()]
         ):
-            means = world.total(torch.cat([part.flatten() for part in statistics])) / world.size
+            means = processes.total(torch.cat([part.flatten() for part in statistics])) / processes.size
             for part, mean in zip(
                 statistics, means.split([part.numel() for part in statistics]), strict=True
             ):
@@ -117,7 +117,7 @@ class Stepper:
 
     @cached_property
     def _synchronised(self) -> nn.Module:
-        if self.runner.world.size == 1:
+        if self.runner.processes.size == 1:
             return self.runner.forward
         # The buffers already agree, since every BatchNorm sees the whole batch. Torch renamed the switch.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
@@ -132,8 +132,8 @@ class Stepper:
         self._require_pixels("step.forward(images)")
         if len(images) != len(batch.indices):
             raise self._fault(f"gave step.forward {len(images)} images for a batch of {len(batch.indices)}")
-        own, _ = self.runner.world.share(torch.arange(len(images)), len(batch.inputs))
-        return images[to_device(own, self.runner.world.device)].contiguous()
+        own, _ = self.runner.processes.share(torch.arange(len(images)), len(batch.inputs))
+        return images[to_device(own, self.runner.processes.device)].contiguous()
 
     def _require_pixels(self, call: str) -> None:
         if not self._method.needs_pixels:

@@ -9,7 +9,7 @@ import typer
 from PIL import Image
 
 from audoformer.cli.commands import app
-from audoformer.data.digits import write_digits
+from audoformer.jobs.digits import write_digits
 from tests.support import predictions
 
 

@@ -15,8 +15,8 @@ from filelock import FileLock
 
 import audoformer
 from audoformer.cli import main
-from audoformer.data import digits
-from audoformer.destination.ledger import LEDGER
+from audoformer.jobs import digits
+from audoformer.runs.destination.ledger import LEDGER
 from audoformer.training.loop import Loop
 from tests.support import CLASSES, QUICK, TINY, predictions, write_images
 

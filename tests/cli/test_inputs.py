@@ -11,7 +11,7 @@ from PIL import Image
 import audoformer
 from audoformer.data import classes, list_files, listing
 from audoformer.data.loaders.decoder import dali_installed
-from audoformer.inference.encoding import Pass
+from audoformer.models.embedding.encoding import Pass
 from tests.data import test_archives as packing
 from tests.support import CLASSES, QUICK, predictions, weights, write_images
 

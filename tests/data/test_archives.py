@@ -19,6 +19,7 @@ from pathlib import Path
 
 import pyarrow
 import pytest
+import torch
 from pyarrow import parquet
 
 from audoformer import InputError
@@ -26,8 +27,8 @@ from audoformer.data import archives
 from audoformer.data.archives import members, row_groups
 from audoformer.data.classes import label_indices, source_classes
 from audoformer.data.listing import image_named, list_images
-from audoformer.data.peers import Peers
 from audoformer.reporting import Reporter
+from audoformer.runtime.processes import Processes
 
 CLASSES = ["back_pack", "bike", "mug"]
 FILES = [(f"{CLASSES[at % 3]}/{at}.jpg", b"image %d" % at * 20) for at in range(9)]
@@ -373,7 +374,7 @@ def test_threads_and_forks_read_many_shards_with_few_open_files(tmp_path, monkey
 
 
 @dataclass(frozen=True)
-class Threads(Peers):
+class Threads(Processes):
     board: dict = None
     barrier: threading.Barrier = None
 
@@ -396,7 +397,10 @@ def test_each_process_opens_only_its_own_shards_wherever_they_are_mounted(tmp_pa
     board, barrier = {}, threading.Barrier(2)
     with ThreadPoolExecutor(2) as pool:
         found = pool.map(
-            lambda at: list_images(roots[at], CLASSES, peers=Threads(at, 2, board, barrier)), (0, 1)
+            lambda at: list_images(
+                roots[at], CLASSES, processes=Threads(torch.device("cpu"), at, 2, board, barrier)
+            ),
+            (0, 1),
         )
         assert list(found) == expected
     assert sorted(opened) == sorted(roots[shard % 2] / f"shard-{shard}.tar" for shard in range(3))

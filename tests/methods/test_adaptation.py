@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from audoformer.core.centroids import CentroidLabeller, assign_to_centroids
-from audoformer.methods.audoformer import AudoFormerMethod
-from audoformer.methods.banks import as_bank_rows
+from audoformer.training.methods.audoformer import AudoFormerMethod
+from audoformer.training.methods.banks import as_bank_rows
 from audoformer_kernels import cmk_mmd
 from tests.support import at_angles, outputs_of, started, step_on
 

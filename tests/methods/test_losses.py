@@ -4,7 +4,11 @@ import pytest
 import torch
 
 from audoformer.core.outputs import Outputs
-from audoformer.methods.losses import both_cross_entropies, information_maximisation, self_distillation
+from audoformer.training.methods.losses import (
+    both_cross_entropies,
+    information_maximisation,
+    self_distillation,
+)
 
 
 def logs(rows):

@@ -10,8 +10,8 @@ from torch import nn
 
 import audoformer
 from audoformer import InputError
-from audoformer.methods import ADAPTATIONS
-from audoformer.methods.banks import as_bank_rows
+from audoformer.training.methods import ADAPTATIONS
+from audoformer.training.methods.banks import as_bank_rows
 from tests.support import QUICK, outputs_of, started, step_on, tiny_model, weights
 
 
@@ -86,7 +86,9 @@ def test_tent_steps_as_in_its_paper(tmp_path, target_images, monkeypatch, checkp
     guest = ADAPTATIONS["tent"]
     losses = guest.losses
     monkeypatch.setattr(ADAPTATIONS["tent"], "needs_pixels", True)
-    monkeypatch.setattr("audoformer.model.heap._LARGEST_REUSED", 2**20)  # which would cut the batch in chunks
+    monkeypatch.setattr(
+        "audoformer.models.heap._LARGEST_REUSED", 2**20
+    )  # which would cut the batch in chunks
     monkeypatch.setattr(guest, "losses", lambda self, step: seen.append(step.pixels()) or losses(self, step))
     settings = {"image_size": 32, "batch_size": 64, "epochs": 1, "weight_decay": 0, "lr": 1.0}
     audoformer.adapt(

@@ -26,10 +26,10 @@ import audoformer
 from audoformer import InputError
 from audoformer.experiments.reproduce import reproduce
 from audoformer.experiments.sweep import sweep
-from audoformer.methods import choose, find_method
-from audoformer.methods.losses import information_maximisation
 from audoformer.settings import resolve
 from audoformer.training.method_state import MethodState
+from audoformer.training.methods import choose, find_method
+from audoformer.training.methods.losses import information_maximisation
 from tests.support import (
     QUICK,
     TINY,

@@ -9,11 +9,11 @@ import torch
 import audoformer
 from audoformer import InputError
 from audoformer.core.outputs import Outputs
-from audoformer.methods import ADAPTATIONS
-from audoformer.methods.gsfda import MaskedSourceTraining
-from audoformer.methods.shot_plus_plus import confident_labels, mixmatch_targets, mixmatch_terms
-from audoformer.methods.source import SourceTraining
 from audoformer.settings import SETTINGS, Settings
+from audoformer.training.methods import ADAPTATIONS
+from audoformer.training.methods.gsfda import MaskedSourceTraining
+from audoformer.training.methods.shot_plus_plus import confident_labels, mixmatch_targets, mixmatch_terms
+from audoformer.training.methods.source import SourceTraining
 from tests.support import QUICK, at_angles, logged, outputs_of, started, step_on, tiny_model, weights
 
 # Each image's chance of class 0. Their nearest other images are 1, 0, 3, 2, and the next 2, 2, 1, 1.
@@ -159,7 +159,7 @@ def test_mixmatch_mixes_images_and_targets_alike(monkeypatch):
         permutation=lambda _: torch.tensor([1, 0]).numpy(),
         beta=lambda *_: 0.75,
     )
-    monkeypatch.setattr("audoformer.methods.shot_plus_plus.generator", lambda *_: draws)
+    monkeypatch.setattr("audoformer.training.methods.shot_plus_plus.generator", lambda *_: draws)
     total = method.losses(step_on(OUTPUTS, [0, 1], 0.75, forward=forward, pixels=lambda: images))["loss"]
     assert seen[-1][:, 0, 0, 0].tolist() == [0.75, 0.25]
     guess = 0.16 / 0.52

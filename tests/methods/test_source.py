@@ -2,8 +2,8 @@ import torch
 import torch.nn.functional as F
 
 from audoformer.core.outputs import Outputs
-from audoformer.methods.source import SourceTraining
 from audoformer.settings import Settings
+from audoformer.training.methods.source import SourceTraining
 from tests.support import started, tiny_model
 
 

@@ -8,8 +8,9 @@ import torch
 
 import audoformer
 from audoformer import InputError, TrainingError
-from audoformer.runtime import cards, doctor, hardware
-from audoformer.runtime.checks import running
+from audoformer.cli import doctor
+from audoformer.jobs.machine import running
+from audoformer.runtime import cards, hardware
 from audoformer.settings import Settings
 from tests.support import QUICK
 

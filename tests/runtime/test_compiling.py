@@ -9,8 +9,8 @@ from torch._dynamo.backends.common import aot_autograd
 import audoformer
 from audoformer.runs.storage import load_model
 from audoformer.runtime import hardware
-from audoformer.runtime.compiling import CompiledEncoder
-from audoformer.runtime.distributed import World
+from audoformer.runtime.processes import Processes
+from audoformer.training.compiling import CompiledEncoder
 from tests.support import QUICK, assert_same_training
 
 
@@ -76,7 +76,7 @@ def test_a_backward_pass_that_does_not_compile_costs_no_step(adapt, tmp_path, mo
 def test_gradients_reach_the_images_and_the_models_own_error_is_its_own(source_model, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda encode, **_: encode)
     model, failures = load_model(source_model)[0], []
-    encoder = CompiledEncoder(model, World(torch.device("cpu")), "fp32", failures.append)
+    encoder = CompiledEncoder(model, Processes(torch.device("cpu")), "fp32", failures.append)
     images = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0), requires_grad=True)
     gradients = [
         torch.autograd.grad(encode(2 * images, False, None).exp().sum(), images)
@@ -95,5 +95,5 @@ def test_no_sum_over_processes_is_captured_in_a_cuda_graph(source_model, monkeyp
     modes, model = [], load_model(source_model)[0]
     monkeypatch.setattr(torch, "compile", lambda _, mode, **__: modes.append(mode))
     model.adm_use = adm_use
-    CompiledEncoder(model, World(torch.device("cuda", 0), 0, size), "bf16", print)
+    CompiledEncoder(model, Processes(torch.device("cuda", 0), 0, size), "bf16", print)
     assert modes == ["reduce-overhead" if graphs else None]

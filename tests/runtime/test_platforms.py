@@ -11,7 +11,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import audoformer
-from audoformer.runtime import doctor, hardware
+from audoformer.cli import doctor
+from audoformer.runtime import hardware
 from audoformer.settings import Settings
 from tests.simulated_card import simulated_card
 from tests.support import CLASSES, QUICK, write_images

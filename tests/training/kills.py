@@ -14,11 +14,11 @@ from pathlib import Path
 import sklearn.cluster  # noqa: F401
 import torch._dynamo
 
-from audoformer import api
+from audoformer import jobs
 from audoformer.runs.background import Background
 
 backbone, source, target, out = sys.argv[1:]
-OURS = str(Path(api.__file__).parents[1])
+OURS = str(Path(jobs.__file__).parents[1])
 SETTINGS = {
     "epochs": 2,
     "backbone": backbone,
@@ -46,7 +46,7 @@ def finishes(folder: str, kill_at: int | None, moments: tuple[str, ...]) -> bool
 
     try:
         sys.settrace(watch)
-        api.run(source, target, Path(out) / folder, resume=True, quiet=True, **SETTINGS)
+        jobs.run(source, target, Path(out) / folder, resume=True, quiet=True, **SETTINGS)
         os._exit(0)
     except BaseException:
         traceback.print_exc()

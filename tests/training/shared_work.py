@@ -13,7 +13,7 @@ import audoformer
 from audoformer.cli import main
 from audoformer.data import pictures
 from audoformer.data.preprocessing import Preprocessing
-from audoformer.inference import encoding
+from audoformer.models.embedding import encoding
 from audoformer.runtime import hardware
 from tests.runtime.test_compiling import failing_capture
 from tests.support import QUICK

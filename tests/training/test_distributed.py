@@ -40,12 +40,12 @@ if torch.distributed.is_initialized():
 ENDING = """
 import atexit, os, sys, weakref
 import torch
-from audoformer.runtime.distributed import World, host_group
+from audoformer.runtime.processes import Processes, host_group
 
 atexit.register(lambda: print("alive" if group() else "ended", flush=True))  # the last to run
 if "init" in sys.argv:
     torch.distributed.init_process_group("gloo")
-World.join(torch.device("cpu")).barrier()
+Processes.join(torch.device("cpu")).barrier()
 group = weakref.ref(host_group())
 if os.environ["RANK"] == "1":
     torch.distributed.destroy_process_group()

@@ -9,13 +9,13 @@ import audoformer
 from audoformer.data.loaders.decoder import Decoder
 from audoformer.data.loaders.loader import Loader
 from audoformer.data.preprocessing import Preprocessing
-from audoformer.inference.feeds import PixelFeed, StateFeed
-from audoformer.inference.runner import Runner
 from audoformer.reporting import Reporter
 from audoformer.runs.storage import load_model
 from audoformer.runtime import hardware
-from audoformer.runtime.distributed import World
+from audoformer.runtime.processes import Processes
 from audoformer.settings import Settings
+from audoformer.training.feeds import PixelFeed, StateFeed
+from audoformer.training.runner import Runner
 from tests.support import QUICK, assert_same_training, logged
 
 EXACT = {"cached_views": 0, "live_banks": False}
@@ -110,7 +110,7 @@ def parts(source_model, confusing_images):
 def test_cached_views_keep_to_the_budget_and_take_turns(parts):
     model, loader = parts
     model.backbone.train_last(1)
-    feed = StateFeed(loader, Settings(), 2, model.backbone, World(CPU), "fp32")
+    feed = StateFeed(loader, Settings(), 2, model.backbone, Processes(CPU), "fp32")
     feed.fill(100_000, [], Reporter(quiet=True))
     assert 90_000 < feed.cache.nbytes <= 100_000
     batch = [torch.tensor([30, 0, 1, 31])]
@@ -125,7 +125,7 @@ def test_a_labelling_pass_changes_no_buffer_and_restores_each_mode(parts):
     model, loader = parts
     model.train().adm.eval()
     state = {key: value.clone() for key, value in model.state_dict().items()}
-    Runner(model, PixelFeed(loader, Settings()), World(CPU), "fp32").observe(
+    Runner(model, PixelFeed(loader, Settings()), Processes(CPU), "fp32").observe(
         torch.arange(9), Reporter(quiet=True)
     )
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)

@@ -15,11 +15,11 @@ import torch
 
 import audoformer
 from audoformer import InputError, TrainingError
-from audoformer.methods import ADAPTATIONS
 from audoformer.runs.checkpoint_file import read_state
 from audoformer.runs.folder import read_summary
 from audoformer.training import checkpoints
 from audoformer.training.loop import Loop
+from audoformer.training.methods import ADAPTATIONS
 from tests.support import QUICK, TINY, logged, weights
 
 ADAPT = "adapt --model {model} --data {target} --out {tmp}/o --batch-size 12 --device cpu --precision fp32"

@@ -7,14 +7,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import audoformer
-from audoformer.inference.placing import open_feed
-from audoformer.methods import ADAPTATIONS
-from audoformer.methods.source import SourceTraining
 from audoformer.reporting import Reporter
 from audoformer.runs.storage import load_model
-from audoformer.runtime.distributed import World
 from audoformer.runtime.hardware import choose_precision
+from audoformer.runtime.processes import Processes
 from audoformer.settings import Settings
+from audoformer.training.methods import ADAPTATIONS
+from audoformer.training.methods.source import SourceTraining
+from audoformer.training.placing import open_feed
 from audoformer.training.plan import Plan
 from audoformer.training.prepare import prepare_training
 from tests.support import QUICK, assert_same_training, default_method, image_set, logged
@@ -34,7 +34,7 @@ def started_loop(request, source_model, confusing_images):
         plan = Plan(
             method, model, settings, 2, everyone, everyone, adm_use, first_move=0.1 * (adm_use != "never")
         )
-        place = World(device), Reporter(quiet=True)
+        place = Processes(device), Reporter(quiet=True)
         feed = open_feed(model, images, settings, *place, 2, method.needs_pixels, adm_use != "never")
         backends = {"precision": choose_precision(settings.precision, device)}
         loop = prepare_training(plan, feed, *place, lambda _: None, backends)

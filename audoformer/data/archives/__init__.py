@@ -11,10 +11,10 @@ from pathlib import Path
 from audoformer.data.archives import parquet, tars, zips
 from audoformer.data.archives.members import Index, NamedMember, name_key, parts_of
 from audoformer.data.columns import NO_LABELS
-from audoformer.data.peers import ALONE, Peers
 from audoformer.data.sources import File
 from audoformer.errors import InputError, first_line, naming
 from audoformer.reporting import Reporter
+from audoformer.runtime.processes import ALONE, Processes
 
 _SCANS = {".zip": zips.scan, ".tar": tars.scan, ".parquet": parquet.scan}
 _DECOMPRESSORS = {".gz": "gunzip", ".tgz": "gunzip", ".bz2": "bunzip2", ".xz": "unxz", ".zst": "unzstd"}
@@ -27,16 +27,16 @@ def is_archive_name(name: str) -> bool:
 
 
 def indices_of(
-    archives: Sequence[Path], label_column: str | None, reporter: Reporter, peers: Peers = ALONE
+    archives: Sequence[Path], label_column: str | None, reporter: Reporter, processes: Processes = ALONE
 ) -> list[Index]:
     """Each process scans its own share of the archives, if all see the same ones."""
     seen = [(archive.name, archive.stat().st_size) for archive in archives]
-    if any(theirs != seen for theirs in peers.collect(seen)) or len(archives) < peers.size:
-        peers = ALONE
-    own = reporter.track(peers.own(len(archives)), "Listing archives")
+    if any(theirs != seen for theirs in processes.collect(seen)) or len(archives) < processes.size:
+        processes = ALONE
+    own = reporter.track(processes.own(len(archives)), "Listing archives")
     indices = []
     for archive, index in zip(
-        archives, peers.merge([_scanned(archives[at], label_column) for at in own]), strict=True
+        archives, processes.merge([_scanned(archives[at], label_column) for at in own]), strict=True
     ):
         if isinstance(index, InputError):
             with naming(archive):
@@ -78,7 +78,7 @@ def is_there(path: Path) -> bool:
     return os.path.lexists(path) or archive_of(path) is not None
 
 
-def files_at(paths: Iterable[Path], peers: Peers = ALONE) -> list[File]:
+def files_at(paths: Iterable[Path], processes: Processes = ALONE) -> list[File]:
     """Each path, or the member that it names. An archive is scanned once, however many lead into it."""
     files: list[File] = []
     wanted: dict[Path, list[int]] = defaultdict(list)
@@ -88,8 +88,8 @@ def files_at(paths: Iterable[Path], peers: Peers = ALONE) -> list[File]:
             wanted[archive].append(at)
     archives = sorted(wanted)
     found: Iterable[dict[str, NamedMember]]
-    if peers.size > 1:
-        found = map(_by_name, indices_of(archives, NO_LABELS, Reporter(quiet=True), peers))
+    if processes.size > 1:
+        found = map(_by_name, indices_of(archives, NO_LABELS, Reporter(quiet=True), processes))
     else:
         found = (_remembered(one, one.stat().st_mtime_ns, one.stat().st_size) for one in archives)
     for archive, members in zip(archives, found, strict=True):

@@ -14,7 +14,7 @@ from torch import Tensor
 from audoformer.data.pictures import LARGEST_PASSED_ON
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.sources import Content
-from audoformer.processes import usable_cores
+from audoformer.runtime.launch import usable_cores
 
 _FILTERS = {"bilinear": types.INTERP_LINEAR, "bicubic": types.INTERP_CUBIC, "lanczos": types.INTERP_LANCZOS3}
 _BATCH = 64

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from audoformer.data.loaders.decoder import Decoder
-from audoformer.data.peers import ALONE, Peers
 from audoformer.data.pictures import Finding, Picture
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.sampling import Crops
@@ -16,6 +15,7 @@ from audoformer.data.transfer import to_device
 from audoformer.data.workers import read_ahead
 from audoformer.errors import InputError
 from audoformer.reporting import Reporter
+from audoformer.runtime.processes import ALONE, Processes
 from audoformer_kernels.augment import crop_flip_normalise
 
 _DECODED_AT_ONCE = 64
@@ -42,14 +42,16 @@ class Loader:
     def held_bytes(self) -> int:
         return self._held.squares.nbytes if self._held else self.decoder.held_bytes
 
-    def hold(self, squares: Tensor, reporter: Reporter, peers: Peers = ALONE) -> None:
+    def hold(self, squares: Tensor, reporter: Reporter, processes: Processes = ALONE) -> None:
         """Decode every image into `squares`, each process a share."""
         rows, device = torch.arange(len(self.sources)), self.decoder.device
-        batches = [part for part in rows[peers.rank :: peers.size].split(_DECODED_AT_ONCE) if len(part)]
+        batches = [
+            part for part in rows[processes.rank :: processes.size].split(_DECODED_AT_ONCE) if len(part)
+        ]
         for (decoded, _), own in zip(self.squares(batches), reporter.track(batches, "Decoding"), strict=True):
             squares.index_copy_(0, to_device(own, device), decoded)
         self.decoder.release()
-        peers.complete(squares, rows % peers.size)
+        processes.complete(squares, rows % processes.size)
         self._held = Held(squares, rows)
 
     def squares(self, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -92,7 +94,7 @@ def model_inputs(squares: Tensor, rows: Tensor, crops: Crops, how: Preprocessing
 
 
 def room_to_hold(
-    name: str, count: int, how: Preprocessing, device: torch.device, budget: int, peers: Peers = ALONE
+    name: str, count: int, how: Preprocessing, device: torch.device, budget: int, processes: Processes = ALONE
 ) -> Tensor | None:
     """For the squares of so many images, if --loader and the `budget` of bytes allow it in every process."""
     shape, squares = (count, how.side, how.side, 3), None
@@ -102,4 +104,4 @@ def room_to_hold(
         except torch.OutOfMemoryError:  # another program may have taken its part of the card
             if name == "memory":
                 raise
-    return squares if all(peers.collect(squares is not None)) else None
+    return squares if all(processes.collect(squares is not None)) else None

@@ -1,0 +1,83 @@
+"""The functions that show what a run did."""
+
+import threading
+import webbrowser
+from contextlib import suppress
+from pathlib import Path
+
+from audoformer.errors import InputError
+from audoformer.jobs.arguments import Location
+from audoformer.reporting import Reporter, printable
+from audoformer.reports.checking import Check, check_run, draw_more
+from audoformer.reports.stored_run import StoredRun, finished_folder
+
+
+def report(run: Location, *, quiet: bool = False) -> Path:
+    """Write a run's report, one HTML page that needs no other file.
+
+    Args:
+        run: the folder of a finished run. An earlier report in it is replaced, unless it was edited.
+        quiet: print nothing.
+
+    Returns:
+        The page's path, `run`/report.html.
+    """
+    from audoformer.reports.page import write_report
+
+    return write_report(Path(run).expanduser(), Reporter(quiet))
+
+
+def check(run: Location, *, more: int = 0, quiet: bool = False) -> Check:
+    """Whether an adaptation helped, from the true classes that were filled into its `review.csv`.
+
+    Args:
+        run: the run folder.
+        more: first add this many further images to `review.csv`, to be labelled.
+        quiet: print no warnings.
+
+    Returns:
+        The `verdict` ("better", "worse", "same" or "undecided"); the `gain` in points, with its 95% interval
+        from `low` to `high`; how many images were `labelled` and how many `changed` class; and the
+        `labels_needed` to decide it. It prints as a sentence.
+    """
+    if more < 0:
+        raise InputError(f"--more must be at least 0, not {more}.")
+    stored, reporter = StoredRun(finished_folder(Path(run).expanduser())), Reporter(quiet)
+    if more:
+        reporter.say(
+            f"Added {draw_more(stored, more):,} images to review.csv. `report` shows their pictures."
+        )
+    return check_run(stored, reporter)
+
+
+def review(run: Location, *, port: int = 0, browser: bool = True, quiet: bool = False) -> Check:
+    """Label a run's images in a page on this machine, until you finish there or press Ctrl-C.
+
+    It prints the page's address, saves each label to `review.csv` at once, and ends with the command that
+    adapts with them.
+
+    Args:
+        run: the run folder.
+        port: where to listen on 127.0.0.1; 0 takes a free one.
+        browser: open the page in the default browser.
+        quiet: print only the address.
+
+    Returns:
+        What `check` then says.
+    """
+    from audoformer.reports.labelling import Labelling
+    from audoformer.reports.server import ReviewServer
+
+    stored, reporter = StoredRun(finished_folder(Path(run).expanduser())), Reporter(quiet)
+    with ReviewServer(labelling := Labelling(stored, reporter), port) as server, suppress(KeyboardInterrupt):
+        reporter.say("Label the images at this address. Ctrl-C stops, and loses nothing.")
+        print(server.url, flush=True)
+        if browser:  # one that runs in the terminal returns only when it is closed
+            threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
+        server.serve_forever()
+    with server.lock:  # a label may be on its way to the disk
+        labelling.restore()
+    result = check_run(stored, reporter)
+    if not quiet:
+        print(printable("\n".join([str(result), *labelling.next_run()]).rstrip()))
+    return result
