@@ -42,7 +42,15 @@ def nearest(
         similarities = keys.new_empty(count, k, dtype=torch.float32)
         ids = keys.new_empty((count, k) if temperature is None else count)
         merge_kernel[(count,)](
-            keys, similarities, ids, splits, k, temperature, slots, power_of_two(max(splits * k, 128))
+            keys,
+            similarities,
+            ids,
+            splits,
+            k,
+            1.0 if temperature is None else temperature,  # Triton's launcher refuses None for a float.
+            VOTE=temperature is not None,
+            SLOTS=slots,
+            CANDIDATES=power_of_two(max(splits * k, 128)),
         )
     return similarities, ids
 
@@ -173,10 +181,11 @@ def merge_kernel(
     splits: int,
     k: int,
     temperature: float,
+    VOTE: tl.constexpr,
     SLOTS: tl.constexpr,
     CANDIDATES: tl.constexpr,
 ) -> None:
-    """Sorts one query's best keys. Given a `temperature`, it then does what `ranking.tally` does."""
+    """Sorts one query's best keys. With `VOTE`, it then does what `ranking.tally` does."""
     query, places, slots = tl.program_id(0).to(tl.int64), tl.arange(0, CANDIDATES), tl.arange(0, SLOTS)
     keys = tl.load(keys_ptr + query * splits * k + places, places < splits * k, -_LAST)
     best = tl.zeros([SLOTS], tl.int64)
@@ -186,7 +195,7 @@ def merge_kernel(
     similarities = _similarities(best)
     found = (slots < k) & (similarities > -float("inf"))
     ids = tl.where(found, _LOW_BITS - (best & _LOW_BITS), -1)
-    if temperature is None:
+    if not VOTE:
         tl.store(similarities_ptr + query * k + slots, tl.where(found, similarities, float("nan")), slots < k)
         tl.store(ids_ptr + query * k + slots, ids, slots < k)
     else:
