@@ -7,18 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from audoformer.core.space import Space
+from audoformer.core.space import EmbeddingSpace
 
 _COPY = 0.55  # the whitened cosine of frames is about 0.75, and that of an image and its nearest other 0.25
 _NEAREST = 5
 
 
-def crowding(space: Space) -> float:
+def share_of_copies(space: EmbeddingSpace) -> float:
     """The share of the nearest edges that join copies."""
     return float(_joins_copies(space).float().mean())
 
 
-def groups_of_copies(space: Space, classes: int) -> Tensor:
+def groups_of_copies(space: EmbeddingSpace, classes: int) -> Tensor:
     """Each row's group, numbered from 0: the connected components of the edges between copies."""
     rows = torch.arange(len(space.neighbours), device=space.neighbours.device)
     links, first = space.neighbours[:, :_NEAREST].where(_joins_copies(space), rows[:, None]), rows
@@ -39,6 +39,6 @@ def group_means(values: Tensor, groups: Tensor) -> Tensor:
     return F.embedding_bag(groups.argsort(stable=True), values, sizes.cumsum(dim=0) - sizes, mode="mean")
 
 
-def _joins_copies(space: Space) -> Tensor:
+def _joins_copies(space: EmbeddingSpace) -> Tensor:
     points, nearest = space.whitened, space.neighbours[:, :_NEAREST]
     return torch.stack([(points * points[rows]).sum(dim=1) for rows in nearest.T], dim=1) > _COPY

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from audoformer.core.space import Space, centroid_cosines
+from audoformer.core.space import EmbeddingSpace, centroid_cosines
 
 CANDIDATES = 10
 OF_A_MODEL, SHARED = 31, 10
@@ -24,8 +24,8 @@ EXCLUDED = -30.0
 _SHARPNESS = 3.0  # turns standardised logits into those of a typical classifier
 
 
-class Problem(NamedTuple):
-    spaces: Sequence[Space]
+class LabellingInputs(NamedTuple):
+    spaces: Sequence[EmbeddingSpace]
     """The model's, and perhaps the guide's."""
     logits: Tensor
     """The model's, standardised."""
@@ -52,13 +52,13 @@ def one_hot(labels: Tensor, classes: int) -> Tensor:
     return (labels[:, None] == torch.arange(classes, device=labels.device)).float()
 
 
-def clamped(probs: Tensor, labels: Tensor) -> Tensor:
+def with_true_labels(probs: Tensor, labels: Tensor) -> Tensor:
     """Rows that have a true label take it."""
     rows = (labels >= 0).nonzero()[:, 0]
     return probs.index_copy(0, rows, one_hot(labels[rows], probs.shape[1])) if len(rows) else probs
 
 
-def from_labelled(space: Space, labels: Tensor, values: Tensor) -> Tensor:
+def ridge_from_labelled(space: EmbeddingSpace, labels: Tensor, values: Tensor) -> Tensor:
     """Ridge regression of the labelled rows' `values`. A labelled row is left out of its own."""
     rows = (labels >= 0).nonzero()[:, 0]
     if not len(rows):
@@ -75,13 +75,13 @@ def from_labelled(space: Space, labels: Tensor, values: Tensor) -> Tensor:
     return fitted.index_copy_(0, rows, (fitted[rows] - leverage * wanted) / (1 - leverage))
 
 
-def describe(
-    spaces: Sequence[Space],
+def labelling_inputs(
+    spaces: Sequence[EmbeddingSpace],
     logits: Tensor,
     guide_logits: Tensor | None,
     labels: Tensor,
     stated_prior: Tensor | None,
-) -> Problem:
+) -> LabellingInputs:
     """A guide that knows no class names is lent the model's logits."""
     count, classes = logits.shape
     prior = logits.new_full((classes,), 1 / classes) if stated_prior is None else stated_prior
@@ -89,7 +89,7 @@ def describe(
     named = [plain, plain if guide_logits is None else guide_logits][: len(spaces)]
     seconds = [_without_style(spaces[0], plain), plain][: len(spaces)]
     opinions = [_opinions(*parts, labels, prior) for parts in zip(spaces, named, seconds, strict=True)]
-    probe = sum((from_labelled(space, labels, truth) for space in spaces), 0 * truth) / len(spaces)
+    probe = sum((ridge_from_labelled(space, labels, truth) for space in spaces), 0 * truth) / len(spaces)
 
     support = (3 * probe).clamp_(min=0).add_(100 * truth)
     for opinion in opinions:
@@ -122,7 +122,7 @@ def describe(
         min(math.log(count), 7.5) / 2 - 2.5,
     ]
     features = torch.stack([*columns, *map(at_candidates, shared)], dim=2)
-    return Problem(spaces, plain, labels, prior, candidates, features)
+    return LabellingInputs(spaces, plain, labels, prior, candidates, features)
 
 
 class _Opinions(NamedTuple):
@@ -135,7 +135,9 @@ class _Opinions(NamedTuple):
     clustered_again: Tensor
 
 
-def _opinions(space: Space, logits: Tensor, second: Tensor, labels: Tensor, prior: Tensor) -> _Opinions:
+def _opinions(
+    space: EmbeddingSpace, logits: Tensor, second: Tensor, labels: Tensor, prior: Tensor
+) -> _Opinions:
     plain, debiased = standardised(logits), standardised(logits - logits.mean(dim=0))
     return _Opinions(
         (_SHARPNESS * plain).softmax(dim=1),
@@ -146,27 +148,27 @@ def _opinions(space: Space, logits: Tensor, second: Tensor, labels: Tensor, prio
     )
 
 
-def _without_style(space: Space, logits: Tensor) -> Tensor:
+def _without_style(space: EmbeddingSpace, logits: Tensor) -> Tensor:
     """The logits that the same head would give to the whitened embeddings."""
     weight = space.coordinates.T @ (logits - logits.mean(dim=0)) / (space.variances + 0.01)[:, None]
     restyled = space.whitened @ weight
     return standardised(restyled - restyled.mean(dim=0))
 
 
-def _clustered(space: Space, logits: Tensor, labels: Tensor, prior: Tensor) -> Tensor:
+def _clustered(space: EmbeddingSpace, logits: Tensor, labels: Tensor, prior: Tensor) -> Tensor:
     """Soft k-means from the logits, balanced towards the prior and smoothed over the graph."""
     scores = _SHARPNESS * logits
     for _ in range(5):
         probs = (scores + prior.log().clamp(min=EXCLUDED)).softmax(dim=1)
         for _ in range(5):  # Sinkhorn's steps, damped so that a strong skew survives
             probs = F.normalize(probs.mul_((prior / (probs.mean(dim=0) + 1e-6)).sqrt()), p=1, eps=1e-30)
-        probs = clamped(probs, labels)
+        probs = with_true_labels(probs, labels)
         probs = space.propagate(probs).lerp_(probs, 0.5)
         scores = centroid_cosines(space.whitened, probs).mul_(20).add_(logits, alpha=1.5)
     return probs
 
 
-def _likenesses(space: Space, logits: Tensor) -> list[Tensor]:
+def _likenesses(space: EmbeddingSpace, logits: Tensor) -> list[Tensor]:
     """By the logits and by the embeddings: 1 for a class's most typical images, and 0 for other classes'.
 
     An image of no class is low in every column.
@@ -189,7 +191,7 @@ def _likenesses(space: Space, logits: Tensor) -> list[Tensor]:
     return [by_logits, by_embeddings]
 
 
-def _features(space: Space, logits: Tensor, opinions: _Opinions, prior: Tensor) -> Iterator[Tensor]:
+def _features(space: EmbeddingSpace, logits: Tensor, opinions: _Opinions, prior: Tensor) -> Iterator[Tensor]:
     plain, debiased = standardised(logits), standardised(logits - logits.mean(dim=0))
     # For each image and class.
     for scores in (plain, debiased):
@@ -223,3 +225,6 @@ def _features(space: Space, logits: Tensor, opinions: _Opinions, prior: Tensor) 
         yield 3 * space.coherence(probs.argmax(dim=1)).clamp(min=0) - 2
     yield 2 * space.similarities.mean() - 1
     yield 4 * (clustered * centroid_cosines(space.whitened, clustered)).sum(dim=1).mean() - 1
+
+
+Problem = LabellingInputs  # its name in an Adapter that was pickled at format 3

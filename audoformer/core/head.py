@@ -34,7 +34,7 @@ class HeadUpdate(NamedTuple):
         return HeadUpdate(weight, self.bias * unit - axes.mean @ weight, self.scale / float(unit))
 
 
-class Anchor(NamedTuple):
+class HeadPenalty(NamedTuple):
     """How closely the fit keeps to the original head. All but the first have a value for each class."""
 
     sharpness: Tensor
@@ -46,18 +46,21 @@ class Anchor(NamedTuple):
 
 
 def fit_head(
-    coordinates: Tensor, variances: Tensor, logits: Tensor, targets: Tensor, anchor: Anchor
+    coordinates: Tensor, variances: Tensor, logits: Tensor, targets: Tensor, penalty: HeadPenalty
 ) -> HeadUpdate:
     """What to add to `logits`, by Nesterov's steps. A row counts as much as its targets' sum."""
-    start, shares = anchor.sharpness * logits + anchor.offset, targets.sum(dim=1, keepdim=True)
+    start, shares = penalty.sharpness * logits + penalty.offset, targets.sum(dim=1, keepdim=True)
     # The bias is the weight of one more axis, which is constant.
     rows = torch.cat([coordinates, torch.ones_like(shares)], dim=1)
-    ridge = torch.cat([anchor.weight_ridge.expand(len(variances), -1), anchor.bias_ridge[None]])
+    ridge = torch.cat([penalty.weight_ridge.expand(len(variances), -1), penalty.bias_ridge[None]])
     rates = 1 / (_CURVATURE * torch.cat([variances, variances.new_ones(1)])[:, None] + ridge)
     weight = previous = torch.zeros_like(ridge)
     for step in range(_STEPS):
         weight, previous = previous.lerp(weight, 1 + step / (step + 3)), weight
         errors = targets - shares * torch.addmm(start, rows, weight).softmax(dim=1)
         weight = weight + rates * (rows.T @ errors / len(rows) - ridge * weight)
-    weight = weight / anchor.sharpness
+    weight = weight / penalty.sharpness
     return HeadUpdate(weight[:-1], weight[-1])
+
+
+Anchor = HeadPenalty  # its name in an Adapter that was pickled at format 3

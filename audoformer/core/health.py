@@ -36,7 +36,7 @@ def compare(sample: Sample, before: Outputs, after: Outputs) -> dict[str, Any]:
 
     def figures(now: Outputs) -> dict[str, Any]:
         predicted = sample.of_nodes(now.logits).argmax(dim=1)
-        return measure(before, now) | {"coherence": float(sample.problem.spaces[0].coherence(predicted))}
+        return measure(before, now) | {"coherence": float(sample.inputs.spaces[0].coherence(predicted))}
 
     return {"before": figures(before), "after": figures(after)}
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from audoformer.core.features import OF_A_MODEL, SHARED, Problem, one_hot, standardised
+from audoformer.core.features import OF_A_MODEL, SHARED, LabellingInputs, one_hot, standardised
 from audoformer.core.propagation import Labelling
 
 FIGURES = 27
@@ -18,7 +18,7 @@ FIGURES = 27
 _SIGNS, _WIDTH = FIGURES + 2 * (2 * OF_A_MODEL + SHARED), 48
 
 
-class Outlook(NamedTuple):
+class Forecast(NamedTuple):
     risk: float
     """The probability of losing over two points, on these images or on later ones of every class."""
     gain: float
@@ -39,9 +39,9 @@ class Judge(nn.Module):
         risk, gain = self.layers(signs).unbind(dim=-1)
         return risk, 2 * signs[..., 0].sinh() + changed_percent(signs) * gain / 4
 
-    def outlook(self, problem: Problem, labelling: Labelling, logits: Tensor) -> Outlook:
-        risk, gain = self(found := signs(problem, labelling, logits))
-        return Outlook(float(risk.sigmoid()), float(gain), float(changed_percent(found)))
+    def forecast(self, inputs: LabellingInputs, labelling: Labelling, logits: Tensor) -> Forecast:
+        risk, gain = self(found := judge_inputs(inputs, labelling, logits))
+        return Forecast(float(risk.sigmoid()), float(gain), float(changed_percent(found)))
 
 
 def changed_percent(signs: Tensor) -> Tensor:
@@ -53,23 +53,23 @@ def effective_classes(counts: Tensor) -> Tensor:
     return torch.special.entr(counts / counts.sum().clamp(min=1e-12)).sum().exp()
 
 
-def signs(problem: Problem, labelling: Labelling, logits: Tensor) -> Tensor:
-    """What is known without labels of a change from the `problem`'s logits to these."""
+def judge_inputs(inputs: LabellingInputs, labelling: Labelling, logits: Tensor) -> Tensor:
+    """What is known without labels of a change from the `inputs`'s logits to these."""
     (count, classes), logits = logits.shape, standardised(logits)
-    old, new = problem.logits.argmax(dim=1), logits.argmax(dim=1)
-    weights = labelling.known * (problem.labels < 0)[:, None]
+    old, new = inputs.logits.argmax(dim=1), logits.argmax(dim=1)
+    weights = labelling.known * (inputs.labels < 0)[:, None]
     weights = weights / weights.sum().clamp(min=1)
     beliefs, moved = labelling.probs * weights, one_hot(new, classes) - one_hot(old, classes)
     shares, gains = beliefs.sum(dim=0), (beliefs * moved).sum(dim=0)
     changed, was_right = weights[old != new].sum(), beliefs.gather(1, old[:, None]).sum()
     # A shift of a class's mean logit reaches the images of classes that are absent here too.
-    change = logits - problem.logits
+    change = logits - inputs.logits
     shifts, rarity = change.mean(dim=0), 1 / (1 + count * shares)
-    labelled = problem.labels >= 0
+    labelled = inputs.labels >= 0
     # The labelling's last word on a labelled image is not told that image's own label.
     believed, guess = labelling.scores[-1].softmax(dim=1).max(dim=1)
-    guessed = problem.candidates.gather(1, guess[:, None])[:, 0] == problem.labels
-    old_right, new_right = ((labels == problem.labels).sum() for labels in (old, new))
+    guessed = inputs.candidates.gather(1, guess[:, None])[:, 0] == inputs.labels
+    old_right, new_right = ((labels == inputs.labels).sum() for labels in (old, new))
     on_labels = [
         old_right - labelled.sum() * was_right,
         new_right - old_right - labelled.sum() * gains.sum(),
@@ -94,16 +94,16 @@ def signs(problem: Problem, labelling: Labelling, logits: Tensor) -> Tensor:
             (effective_classes(counts) / classes).log() * 3 / math.log(classes + 3)
             for counts in (shares, old.bincount(), new.bincount())
         ),
-        *(2 * problem.spaces[0].coherence(labels).clamp(min=0) - 1 for labels in (old, new)),
+        *(2 * inputs.spaces[0].coherence(labels).clamp(min=0) - 1 for labels in (old, new)),
         3 * shifts.square().mean().sqrt(),
         2 * shifts.amax(),
         4 * shifts @ shares,
         4 * shifts @ rarity / rarity.sum(),
         3 * (change - shifts).square().mean().sqrt(),
-        4 * (shares - problem.prior).abs().sum() / 2,
+        4 * (shares - inputs.prior).abs().sum() / 2,
     ]
     # What the images look like on the whole, and what speaks for their new classes against the old.
     by_cell = torch.stack([beliefs, moved * weights / (changed + 0.01)]).flatten(1)
-    cells = problem.candidates + classes * torch.arange(count, device=logits.device)[:, None]
-    pooled = by_cell[:, cells.flatten()] @ problem.features.flatten(0, 1)
+    cells = inputs.candidates + classes * torch.arange(count, device=logits.device)[:, None]
+    pooled = by_cell[:, cells.flatten()] @ inputs.features.flatten(0, 1)
     return torch.cat([torch.stack(figures), pooled.flatten()])

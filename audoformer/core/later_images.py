@@ -7,9 +7,9 @@ from torch import Tensor
 
 from audoformer.core.evidence import Evidence
 from audoformer.core.features import logit_scale, standardised
-from audoformer.core.head import Anchor, HeadUpdate, fit_head
+from audoformer.core.head import HeadPenalty, HeadUpdate, fit_head
 from audoformer.core.propagation import Labelling
-from audoformer.core.space import Axes, Space
+from audoformer.core.space import Axes, EmbeddingSpace, eigendecomposition
 
 _FOLDS = 5
 _ENOUGH = 3000  # held-out rows, after which the other folds are left out
@@ -22,22 +22,26 @@ def folds_of(embeddings: Tensor, seed: int) -> list[Tensor]:
     return [order[fold::_FOLDS] for fold in range(min(_FOLDS, count, 1 + _ENOUGH * _FOLDS // count))]
 
 
-def loose_anchor(logits: Tensor, sharpness: float) -> Anchor:
+def weak_penalty(logits: Tensor, sharpness: float) -> HeadPenalty:
     ridge = logits.new_full((logits.shape[1],), 0.01)
-    return Anchor(logits.new_tensor(sharpness), ridge, ridge, torch.zeros_like(ridge))
+    return HeadPenalty(logits.new_tensor(sharpness), ridge, ridge, torch.zeros_like(ridge))
 
 
-def fitted_without(rows: Tensor, space: Space, logits: Tensor, targets: Tensor, anchor: Anchor) -> HeadUpdate:
+def fit_head_without(
+    rows: Tensor, space: EmbeddingSpace, logits: Tensor, targets: Tensor, penalty: HeadPenalty
+) -> HeadUpdate:
     """The axes are found again too: whitened with the held-out rows, the others would say nothing of them."""
     kept = torch.ones_like(logits[:, 0], dtype=torch.bool).index_fill(0, rows, len(rows) == len(logits))
     mean = space.coordinates[kept].mean(dim=0)
     centred = space.coordinates[kept] - mean
-    variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))
-    weight, bias, _ = fit_head(centred @ axes, variances.clamp(min=0), logits[kept], targets[kept], anchor)
+    variances, axes = eigendecomposition(centred.T @ centred / len(centred))
+    weight, bias, _ = fit_head(centred @ axes, variances, logits[kept], targets[kept], penalty)
     return HeadUpdate(axes @ weight, bias - mean @ axes @ weight)
 
 
-def cross_fitted(folds: list[Tensor], heads: list[HeadUpdate], space: Space, logits: Tensor) -> Tensor:
+def cross_fitted(
+    folds: list[Tensor], heads: list[HeadUpdate], space: EmbeddingSpace, logits: Tensor
+) -> Tensor:
     """Each fold's logits, by the head that was fitted without it."""
     return torch.cat(
         [head.apply(space.coordinates[rows], logits[rows]) for rows, head in zip(folds, heads, strict=True)]
@@ -72,7 +76,12 @@ class GuideHead(NamedTuple):
 
 
 def fit_guide_head(
-    axes: Axes, space: Space, named: Tensor | None, labelling: Labelling, folds: list[Tensor], model: Tensor
+    axes: Axes,
+    space: EmbeddingSpace,
+    named: Tensor | None,
+    labelling: Labelling,
+    folds: list[Tensor],
+    model: Tensor,
 ) -> GuideHead:
     """`named` are the guide's logits, and `model` the adapted model's for the `folds`, cross-fitted."""
     probs, known = labelling.probs, labelling.known
@@ -80,8 +89,8 @@ def fit_guide_head(
     logits, held = standardised(named), torch.cat(folds)
     # The guide's own answers anchor its head as far as the labelling bears them out.
     borne_out = probs.gather(1, (logits - logits.mean(dim=0)).argmax(dim=1, keepdim=True)).mean()
-    problem = space, logits, probs * known, loose_anchor(logits, 0.01 + 4 * float(borne_out) ** 2)
-    guide = cross_fitted(folds, [fitted_without(rows, *problem) for rows in folds], space, logits)
+    inputs = space, logits, probs * known, weak_penalty(logits, 0.01 + 4 * float(borne_out) ** 2)
+    guide = cross_fitted(folds, [fit_head_without(rows, *inputs) for rows in folds], space, logits)
 
     def expected_accuracy(share: float) -> float:
         mixed = standardised(guide).lerp(standardised(model), share)
@@ -90,7 +99,7 @@ def fit_guide_head(
     share = max((step / 10 for step in range(10)), key=expected_accuracy)
     weights = (1 - share) / float(logit_scale(guide)), share / float(logit_scale(model))
     scale = calibrating_scale(weights[0] * guide + weights[1] * model, probs[held], known[held])
-    head, unit = fitted_without(held[:0], *problem), float(logit_scale(named)) if logits.any() else 1.0
+    head, unit = fit_head_without(held[:0], *inputs), float(logit_scale(named)) if logits.any() else 1.0
     bias = head.bias - axes.mean @ axes.directions @ head.weight
     head = HeadUpdate(head.weight, bias, scale * weights[0] / unit).times(unit)
     return GuideHead(axes.directions, head, scale * weights[1])

@@ -17,13 +17,13 @@ from audoformer.core.features import (
     LOGITS,
     OF_A_MODEL,
     SHARED,
-    Problem,
-    clamped,
-    from_labelled,
+    LabellingInputs,
     one_hot,
+    ridge_from_labelled,
+    with_true_labels,
 )
-from audoformer.core.head import Anchor
-from audoformer.core.space import Space, centroid_cosines
+from audoformer.core.head import HeadPenalty
+from audoformer.core.space import EmbeddingSpace, centroid_cosines
 
 ROUNDS = 5
 _WIDTH = 32
@@ -42,7 +42,7 @@ class Labelling(NamedTuple):
     """[N, 1]: the probability that it has one."""
     targets: Tensor
     """What to fit the head to. An image that may be of no class counts for less."""
-    anchor: Anchor
+    penalty: HeadPenalty
 
 
 class Propagation(nn.Module):
@@ -61,8 +61,8 @@ class Propagation(nn.Module):
         self.target_mixture = nn.Linear(_WIDTH, _TERMS)
         self.anchor = nn.Linear(_WIDTH, 3)
 
-    def forward(self, problem: Problem) -> Labelling:
-        spaces, logits, labels, prior, candidates, features = problem
+    def forward(self, inputs: LabellingInputs) -> Labelling:
+        spaces, logits, labels, prior, candidates, features = inputs
         (count, classes), labelled = logits.shape, labels >= 0
         truth, flat = one_hot(labels, classes), candidates.flatten()
         is_true = truth.gather(1, candidates)
@@ -70,7 +70,9 @@ class Propagation(nn.Module):
         start = 3 * own[..., ::LOGITS].sum(dim=2) + EXCLUDED * (prior[candidates] == 0)
 
         def for_all_classes(scores: Tensor) -> Tensor:
-            return clamped(torch.zeros_like(logits).scatter(1, candidates, scores.softmax(dim=1)), labels)
+            return with_true_labels(
+                torch.zeros_like(logits).scatter(1, candidates, scores.softmax(dim=1)), labels
+            )
 
         def class_sums(values: Tensor) -> Tensor:
             # Not index_add, whose sums on a GPU differ from run to run.
@@ -86,16 +88,16 @@ class Propagation(nn.Module):
                 believed, probs = scores[-1].softmax(dim=1), for_all_classes(scores[-1]) * known
                 mass, members = probs.sum(dim=0), probs.gather(1, candidates)
                 residuals = truth - torch.zeros_like(logits).scatter_(1, candidates, believed)
-                votes = [_votes(space, probs, residuals, problem) for space in spaces]
+                votes = [_votes(space, probs, residuals, inputs) for space in spaces]
                 votes += [torch.zeros_like(votes[0])] * (2 - len(votes))
                 crowding = ((mass + 0.5) / (count * prior + 0.5)).log() / 2
                 state = [believed, (believed + 1e-3).log() / 4, known.expand_as(believed)]
                 state += [crowding[candidates], (mass / (mass + 5))[candidates]]
-                inputs = torch.cat([*votes, torch.stack(state, dim=2)], dim=2)
+                round_inputs = torch.cat([*votes, torch.stack(state, dim=2)], dim=2)
                 weighed = [vote[..., :_WEIGHED_VOTES] for vote in votes]
                 terms = 4 * torch.cat([torch.ones_like(own[..., :1]), own, *weighed], dim=2)
 
-            cells = F.gelu(self.votes(torch.cat([inputs, hidden], dim=2)) + described + this_round)
+            cells = F.gelu(self.votes(torch.cat([round_inputs, hidden], dim=2)) + described + this_round)
             by_image = (believed[:, None] @ cells)[:, 0]
             by_class = class_sums(members[..., None] * cells) / (mass[:, None] + 0.5)
             # How the votes fare on the labelled images shows how far to trust each.
@@ -113,20 +115,20 @@ class Propagation(nn.Module):
         known = _known(unknown[-1].detach(), labelled)
         targets = for_all_classes(scores[-1] + (terms * self.target_mixture(hidden)).sum(dim=2)) * known
         sharpness, weight_ridge, bias_ridge = self.anchor(whole)
-        anchor = Anchor(
+        penalty = HeadPenalty(
             sharpness=2 * _bounded(sharpness, 3).exp(),
             weight_ridge=0.2 * _bounded(2 * weight_ridge + of_classes[:, 0], 7).exp(),
             bias_ridge=0.1 * _bounded(2 * bias_ridge + of_classes[:, 1], 7).exp(),
             offset=_bounded(of_classes[:, 2] + crowding, 6),
         )
-        return Labelling(scores[1:], unknown[1:], for_all_classes(scores[-1]), known, targets, anchor)
+        return Labelling(scores[1:], unknown[1:], for_all_classes(scores[-1]), known, targets, penalty)
 
 
-def _votes(space: Space, probs: Tensor, residuals: Tensor, problem: Problem) -> Tensor:
+def _votes(space: EmbeddingSpace, probs: Tensor, residuals: Tensor, inputs: LabellingInputs) -> Tensor:
     """[N, K, _VOTES]. None reads the image's own label, but for what its neighbours pass back."""
 
     def at_candidates(values: Tensor) -> Tensor:
-        return values.gather(1, problem.candidates)
+        return values.gather(1, inputs.candidates)
 
     near = space.from_neighbours(probs)
     far = at_candidates(space.from_neighbours(space.propagate(probs, 3)))
@@ -137,7 +139,7 @@ def _votes(space: Space, probs: Tensor, residuals: Tensor, problem: Problem) -> 
     votes = [
         far,
         5 * (whitened - whitened.amax(dim=1, keepdim=True)),
-        at_candidates(from_labelled(space, problem.labels, residuals)),
+        at_candidates(ridge_from_labelled(space, inputs.labels, residuals)),
         at_candidates(near),
         near.sum(dim=1, keepdim=True).expand_as(far),
         2 * plain,

@@ -27,6 +27,16 @@ class Axes(NamedTuple):
         return (embeddings - self.mean) @ self.directions
 
 
+def eigendecomposition(symmetric: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues of a covariance or Gram matrix in ascending order, and its eigenvectors as columns.
+
+    Repeated images make such a matrix singular. cuSOLVER can fail on that in fp32, so it is solved in
+    float64 on the CPU. Negative eigenvalues can only come from rounding, and are returned as 0.
+    """
+    values, vectors = torch.linalg.eigh(symmetric.cpu().double())
+    return values.clamp(min=0).to(symmetric), vectors.to(symmetric)
+
+
 def principal_axes(embeddings: Tensor) -> Axes:
     (count, width), mean = embeddings.shape, embeddings.mean(dim=0)
     centred = embeddings - mean
@@ -35,15 +45,15 @@ def principal_axes(embeddings: Tensor) -> Axes:
     unit = unit / min(width, 2 * _AXES) ** 0.5
     centred /= unit
     if count < width:  # the smaller of the two matrices has the same spectrum
-        variances, scores = torch.linalg.eigh(centred @ centred.T / count)
+        variances, scores = eigendecomposition(centred @ centred.T / count)
         directions = F.normalize(centred.T @ scores[:, -_AXES:], dim=0) * (variances[-_AXES:] > 1e-3)
     else:
-        variances, directions = torch.linalg.eigh(centred.T @ centred / count)
-    return Axes(mean, directions[:, -_AXES:] / unit, variances[-_AXES:].clamp(min=0))
+        variances, directions = eigendecomposition(centred.T @ centred / count)
+    return Axes(mean, directions[:, -_AXES:] / unit, variances[-_AXES:])
 
 
 @dataclass
-class Space:
+class EmbeddingSpace:
     coordinates: Tensor
     variances: Tensor
     neighbours: Tensor
@@ -51,7 +61,7 @@ class Space:
     similarities: Tensor
 
     @classmethod
-    def of(cls, coordinates: Tensor, variances: Tensor, neighbours: int, knn: str) -> "Space":
+    def of(cls, coordinates: Tensor, variances: Tensor, neighbours: int, knn: str) -> "EmbeddingSpace":
         if len(coordinates) == 1:
             alone = coordinates.new_ones(1, 1)
             return cls(coordinates, variances, 0 * alone.long(), alone)
@@ -105,3 +115,6 @@ def centroid_cosines(points: Tensor, probs: Tensor) -> Tensor:
     products = points @ sums.T
     lengths = sums.square().sum(dim=1) - probs * (2 * products - probs)
     return products.sub_(probs).mul_(lengths.clamp_(min=0).add_(0.01).rsqrt_())
+
+
+Space = EmbeddingSpace  # its name in an Adapter that was pickled at format 3

@@ -13,7 +13,7 @@ _A_ROUND = 64  # picks from one set of candidates
 def suggestions(sample: Sample, eligible: Tensor, count: int, seed: int) -> Tensor:
     """Up to `count` of the rows that `eligible` marks, the best first."""
     random, device = torch.Generator().manual_seed(seed), eligible.device
-    points, taken = sample.problem.spaces[0].points, sample.evidence.labels >= 0
+    points, taken = sample.inputs.spaces[0].points, sample.evidence.labels >= 0
     # Near copies share a node, and one row speaks for it.
     row_of = torch.full_like(sample.evidence.labels, -1)
     row_of.scatter_reduce_(0, sample.nodes, sample.rows.where(eligible[sample.rows], -1), "amax")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from audoformer.core.judge import Outlook
+from audoformer.core.judge import Forecast
 
 GOOD, UNVERIFIED, HARM, COLLAPSE = "no sign of harm", "unverified", "likely harm", "collapse"
 SMALL_RISK, LARGE_RISK = 0.02, 0.5
@@ -34,20 +34,20 @@ class Verdict(NamedTuple):
         return Verdict(UNVERIFIED, [*self.reasons, reason], f"Before you use the adapted model, {_CHECK}.")
 
 
-def verdict_on(outlook: Outlook, collapsed: bool = False, taken: bool = True) -> Verdict:
+def verdict_on(forecast: Forecast, collapsed: bool = False, taken: bool = True) -> Verdict:
     """A change that was not `taken` leaves every prediction as it was."""
     # Small risks are too rare in the judge's training for it to tell them apart.
-    risk = "small" if outlook.risk <= SMALL_RISK else f"about {min(max(outlook.risk, 0.05), 0.95):.0%}"
-    reason = f"The expected gain is {outlook.gain:+.1f} points, and the chance of losing over 2 is {risk}."
+    risk = "small" if forecast.risk <= SMALL_RISK else f"about {min(max(forecast.risk, 0.05), 0.95):.0%}"
+    reason = f"The expected gain is {forecast.gain:+.1f} points, and the chance of losing over 2 is {risk}."
     keep = f"Keep the original model. For a gain, {_MORE}."
     if collapsed:
         return Verdict(COLLAPSE, ["The predictions collapsed: most of what the model knew is lost."], keep)
-    if outlook.risk > LARGE_RISK:
+    if forecast.risk > LARGE_RISK:
         return Verdict(HARM, [reason], keep)
     if not taken:
         return Verdict(
             UNVERIFIED, ["No change was worth its risk, so every prediction stays as it was."], keep
         )
-    if outlook.risk > SMALL_RISK:
+    if forecast.risk > SMALL_RISK:
         return Verdict(UNVERIFIED, [reason], f"Before you use the adapted model, {_CHECK}.")
     return Verdict(GOOD, [reason], f"Use the adapted model. To measure the gain, {_CHECK}.")

@@ -19,7 +19,7 @@ class Networks(nn.Module):
         self.propagation, self.judge = Propagation(), Judge()
 
 
-def networks(device: torch.device) -> Networks:
+def load_networks(device: torch.device) -> Networks:
     with torch.device("meta"):  # draws nothing from the caller's generator
         built = Networks()
     built.load_state_dict({key: value.to(device) for key, value in _read(FILE).items()}, assign=True)

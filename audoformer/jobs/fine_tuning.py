@@ -166,7 +166,7 @@ def _trained(plan: Plan, fit: Fit, before: Outputs, train: Callable[[], Loop]) -
     if isinstance(method := plan.method, AudoFormerMethod):
         method.targets = _targets(fit)
         estimated = plan.settings.class_shares == "auto"
-        method.class_prior = fit.probs.mean(dim=0) if estimated else fit.sample.problem.prior
+        method.class_prior = fit.probs.mean(dim=0) if estimated else fit.sample.inputs.prior
     if plan.adm_use == "never":
         plan.first_outputs = through_head(plan.model, before)
     if is_writer():

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from audoformer.core.features import Problem, describe, logit_scale
-from audoformer.core.space import NEIGHBOURS, Space, principal_axes
+from audoformer.core.features import LabellingInputs, labelling_inputs, logit_scale
+from audoformer.core.space import NEIGHBOURS, EmbeddingSpace, principal_axes
 from audoformer.core.suggestions import facility_location
 from benchmarks.suite.tasks import Model, Task, Tasks, synthetic, with_backgrounds
 
@@ -22,7 +22,7 @@ FREQUENCY = {"office": 3, "pacs": 3, "synthetic": 3, "imagenet": 1.3, "shapes": 
 
 class Episode(NamedTuple):
     dataset: str
-    problem: Problem
+    inputs: LabellingInputs
     truth: Tensor
     """-1 for an image of no class."""
     domain: tuple[Tensor, Tensor, Tensor]
@@ -89,7 +89,7 @@ def described(dataset, seen, given, domain, guide=None, stated=None, misstated=F
 
     def space(rows):
         axes = principal_axes(rows)
-        return axes, Space.of(axes.coordinates(rows), axes.variances, NEIGHBOURS, "torch")
+        return axes, EmbeddingSpace.of(axes.coordinates(rows), axes.variances, NEIGHBOURS, "torch")
 
     axes, own = space(embeddings)
     if suggested and (given >= 0).any():
@@ -98,7 +98,9 @@ def described(dataset, seen, given, domain, guide=None, stated=None, misstated=F
     later = (domain[2] >= 0).nonzero()[:, 0]
     later = later[torch.randperm(len(later))[:256]]
     domain = axes.coordinates(domain[0][later]), domain[1][later] / logit_scale(logits), domain[2][later]
-    return Episode(dataset, describe(spaces, logits, guide_logits, given, stated), truth, domain, misstated)
+    return Episode(
+        dataset, labelling_inputs(spaces, logits, guide_logits, given, stated), truth, domain, misstated
+    )
 
 
 def first_labels(truth, count):
@@ -216,15 +218,15 @@ def converted(episode, dtype):
         return [part.to(dtype) if part.is_floating_point() else part for part in parts]
 
     spaces = [
-        Space(*convert(space.coordinates), space.variances, space.neighbours, space.similarities)
-        for space in episode.problem.spaces
+        EmbeddingSpace(*convert(space.coordinates), space.variances, space.neighbours, space.similarities)
+        for space in episode.inputs.spaces
     ]
-    problem = episode.problem._replace(spaces=spaces, features=episode.problem.features.to(dtype))
-    return episode._replace(problem=problem, domain=tuple(convert(*episode.domain)))
+    inputs = episode.inputs._replace(spaces=spaces, features=episode.inputs.features.to(dtype))
+    return episode._replace(inputs=inputs, domain=tuple(convert(*episode.domain)))
 
 
 def load(work, *names):
-    with torch.serialization.safe_globals([Episode, Problem, Space]):
+    with torch.serialization.safe_globals([Episode, LabellingInputs, EmbeddingSpace]):
         return [one for name in names for one in torch.load(Path(work, f"episodes-{name}.pt"), mmap=True)]
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from audoformer.core.fitting import STEPS
-from audoformer.core.judge import FIGURES, Judge, changed_percent, signs
+from audoformer.core.judge import FIGURES, Judge, changed_percent, judge_inputs
 from benchmarks.suite.episodes import converted
 from benchmarks.suite.propagation import head_of
 
@@ -23,13 +23,13 @@ def _accuracy(logits, truth):
     return 100 * float((logits.argmax(dim=1) == truth).float().mean())
 
 
-def _rash_change(problem, head):
+def _rash_change(inputs, head):
     """One such as another method might make: too long a step, equal shares by force, or noise."""
     draw = random.random()
     if draw < 0.4:
         return head.times(random.uniform(1.5, 4))
     if draw < 0.8:
-        return head._replace(bias=-problem.logits.mean(dim=0))
+        return head._replace(bias=-inputs.logits.mean(dim=0))
     return head._replace(weight=head.weight + 0.1 * random.random() * torch.randn_like(head.weight))
 
 
@@ -39,17 +39,17 @@ def outcomes(network, episodes):
     torch.manual_seed(0)
     found = []
     for episode in episodes:
-        _, problem, truth, (coordinates, logits, later), _ = converted(episode, torch.float32)
-        labelling, scored = network(problem), (truth >= 0) & (problem.labels < 0)
-        head = head_of(problem, labelling)
-        for change in [*map(head.times, STEPS), _rash_change(problem, head)]:
-            adapted = change.apply(problem.spaces[0].coordinates, problem.logits)
-            gain = _accuracy(adapted[scored], truth[scored]) - _accuracy(
-                problem.logits[scored], truth[scored]
-            )
+        _, inputs, truth, (coordinates, logits, later), _ = converted(episode, torch.float32)
+        labelling, scored = network(inputs), (truth >= 0) & (inputs.labels < 0)
+        head = head_of(inputs, labelling)
+        for change in [*map(head.times, STEPS), _rash_change(inputs, head)]:
+            adapted = change.apply(inputs.spaces[0].coordinates, inputs.logits)
+            gain = _accuracy(adapted[scored], truth[scored]) - _accuracy(inputs.logits[scored], truth[scored])
             on_domain = _accuracy(change.apply(coordinates, logits), later) - _accuracy(logits, later)
             lost = gain < min(-2, -200 / int(scored.sum())) - 1e-3 or on_domain < -2
-            found.append((signs(problem, labelling, adapted), torch.tensor(float(lost)), torch.tensor(gain)))
+            found.append(
+                (judge_inputs(inputs, labelling, adapted), torch.tensor(float(lost)), torch.tensor(gain))
+            )
     return Outcomes(*map(torch.stack, zip(*found, strict=True)))
 
 

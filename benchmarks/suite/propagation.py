@@ -18,16 +18,16 @@ def soft_accuracy(logits, truth):
     return (10 * standardised(logits)).softmax(dim=1).gather(1, truth[:, None]).mean()
 
 
-def head_of(problem, labelling):
-    space = problem.spaces[0]
-    return fit_head(space.coordinates, space.variances, problem.logits, labelling.targets, labelling.anchor)
+def head_of(inputs, labelling):
+    space = inputs.spaces[0]
+    return fit_head(space.coordinates, space.variances, inputs.logits, labelling.targets, labelling.penalty)
 
 
 def loss(network, episode, harm):
     """`harm` is the price of a point lost, where a point gained earns 3."""
-    problem, truth = episode.problem, episode.truth
-    labelling, scored = network(problem), (truth >= 0) & (problem.labels < 0)
-    is_true = (problem.candidates == truth[:, None]).float() * scored[:, None]
+    inputs, truth = episode.inputs, episode.truth
+    labelling, scored = network(inputs), (truth >= 0) & (inputs.labels < 0)
+    is_true = (inputs.candidates == truth[:, None]).float() * scored[:, None]
     entropies = -(torch.stack(labelling.scores).log_softmax(dim=2) * is_true).sum(dim=(1, 2)) / scored.sum()
     # As in the H-score, both kinds of image weigh the same, and rejecting a misclassified one costs little.
     unknown, strange = torch.stack(labelling.unknown), (truth < 0).float()
@@ -35,17 +35,17 @@ def loss(network, episode, harm):
     weights = F.normalize(F.normalize(strange, p=1, dim=0) + known / (1 - strange).sum(), p=1, dim=0)
     missed = F.binary_cross_entropy_with_logits(unknown, strange.expand_as(unknown), weights) * len(truth)
 
-    weight, bias, _ = head_of(problem, labelling)
-    own = problem.spaces[0].coordinates[scored], problem.logits[scored], truth[scored]
+    weight, bias, _ = head_of(inputs, labelling)
+    own = inputs.spaces[0].coordinates[scored], inputs.logits[scored], truth[scored]
     gains, fits = [], []
     for coordinates, logits, labels in (own, episode.domain):
         adapted = logits + coordinates @ weight + bias
         gains.append(soft_accuracy(adapted, labels) - soft_accuracy(logits, labels))
-        fits.append(F.cross_entropy(labelling.anchor.sharpness * adapted, labels))
-    fit = (entropies.mean() + entropies[-1] + 0.3 * fits[0]) / math.log(problem.logits.shape[1] + 3)
+        fits.append(F.cross_entropy(labelling.penalty.sharpness * adapted, labels))
+    fit = (entropies.mean() + entropies[-1] + 0.3 * fits[0]) / math.log(inputs.logits.shape[1] + 3)
     return (
         fit
-        + missed * (1.5 if len(problem.spaces) > 1 else 0.7)
+        + missed * (1.5 if len(inputs.spaces) > 1 else 0.7)
         - 3 * gains[0]
         + harm * sum(F.relu(-gain - 0.003) for gain in gains)
     )

@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from audoformer import Adapter
 from audoformer.core import head
 from audoformer.core.adapter import fit_of
-from audoformer.core.features import from_labelled, one_hot
-from audoformer.core.space import Space, centroid_cosines, principal_axes
+from audoformer.core.features import one_hot, ridge_from_labelled
+from audoformer.core.space import EmbeddingSpace, centroid_cosines, principal_axes
 from tests.core.seen_by import accuracy, real, target
 
 TASK = target(classes=8, noise=1.5, error=2.0)
@@ -25,7 +25,7 @@ def gain(seen, scored=None, **evidence):
 
 def space_of(embeddings):
     axes = principal_axes(embeddings)
-    return Space.of(axes.coordinates(embeddings), axes.variances, 8, "torch")
+    return EmbeddingSpace.of(axes.coordinates(embeddings), axes.variances, 8, "torch")
 
 
 def test_a_biased_head_is_mended_for_later_images_too():
@@ -114,15 +114,15 @@ def test_an_image_is_left_out_of_its_own_centroid():
 def test_a_labelled_image_is_left_out_of_its_own_regression(count):
     space, values = space_of(TASK.embeddings), one_hot(TASK.labels, 8)
     labels = TASK.labels.where(torch.arange(320) < count, -1)
-    without = from_labelled(space, labels.index_fill(0, torch.tensor(0), -1), values)
-    torch.testing.assert_close(from_labelled(space, labels, values)[0], without[0], atol=1e-4, rtol=0)
+    without = ridge_from_labelled(space, labels.index_fill(0, torch.tensor(0), -1), values)
+    torch.testing.assert_close(ridge_from_labelled(space, labels, values)[0], without[0], atol=1e-4, rtol=0)
 
 
 def test_the_heads_fit_is_scikit_learns_logistic_regression(monkeypatch):
     monkeypatch.setattr(head, "_STEPS", 400)
     space, zero, ridge = space_of(TASK.embeddings), torch.zeros(320, 8), torch.full((8,), 0.05)
-    anchor = head.Anchor(torch.tensor(1.0), ridge, 0 * ridge, 0 * ridge)
-    ours = head.fit_head(space.coordinates, space.variances, zero, one_hot(TASK.labels, 8), anchor)
+    penalty = head.HeadPenalty(torch.tensor(1.0), ridge, 0 * ridge, 0 * ridge)
+    ours = head.fit_head(space.coordinates, space.variances, zero, one_hot(TASK.labels, 8), penalty)
     theirs = LogisticRegression(C=1 / (320 * 0.05), tol=1e-8, max_iter=1000).fit(
         space.coordinates.double(), TASK.labels
     )

@@ -6,7 +6,7 @@ import torch
 from audoformer import Adapter
 from audoformer.core.adapter import fit_of
 from audoformer.core.fitting import chosen_step
-from audoformer.core.judge import Judge, Outlook
+from audoformer.core.judge import Forecast, Judge
 from tests.core.seen_by import accuracy, target
 
 TASK = target(noise=1.5, error=2.0)
@@ -36,7 +36,7 @@ def test_another_methods_harm_is_seen(logits, verdict):
 
 
 def test_likely_harm_leaves_the_model_as_it_is(monkeypatch):
-    monkeypatch.setattr(Judge, "outlook", lambda *_: Outlook(risk=0.9, gain=40))
+    monkeypatch.setattr(Judge, "forecast", lambda *_: Forecast(risk=0.9, gain=40))
     adapter = Adapter().fit(*TASK[:2])
     assert adapter.health_["verdict"] == "likely harm" and "Keep the original" in adapter.health_["next_step"]
     torch.testing.assert_close(adapter.predict_proba(*TASK[:2]), TASK.logits.softmax(dim=1))
@@ -44,7 +44,7 @@ def test_likely_harm_leaves_the_model_as_it_is(monkeypatch):
 
 
 def test_a_change_that_is_not_worth_its_risk_changes_no_prediction(monkeypatch):
-    monkeypatch.setattr(Judge, "outlook", lambda *_: Outlook(risk=0.2, gain=1))
+    monkeypatch.setattr(Judge, "forecast", lambda *_: Forecast(risk=0.2, gain=1))
     adapter = Adapter().fit(*TASK[:2])
     assert adapter.health_["verdict"] == "unverified"
     assert torch.equal(adapter.predict(*TASK[:2]), TASK.logits.argmax(dim=1))
@@ -52,5 +52,6 @@ def test_a_change_that_is_not_worth_its_risk_changes_no_prediction(monkeypatch):
 
 def test_a_shorter_step_is_taken_where_it_is_much_safer():
     assert (
-        chosen_step({1.0: Outlook(0.1, 30, 40), 0.6: Outlook(0.02, 20, 25), 0.3: Outlook(0.01, 9, 10)}) == 0.6
+        chosen_step({1.0: Forecast(0.1, 30, 40), 0.6: Forecast(0.02, 20, 25), 0.3: Forecast(0.01, 9, 10)})
+        == 0.6
     )

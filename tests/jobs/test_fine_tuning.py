@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import audoformer
-from audoformer.core.judge import Judge, Outlook
+from audoformer.core.judge import Forecast, Judge
 from audoformer.training import optimiser
 from audoformer.training.methods.audoformer import AudoFormerMethod
 from audoformer.training.methods.source import SourceTraining
@@ -41,7 +41,7 @@ def test_the_bare_command_fits_the_head_and_never_enters_training(tmp_path, sour
 
 @pytest.mark.parametrize("epochs", [0, 1])
 def test_likely_harm_hands_back_the_original(command, tmp_path, source_model, monkeypatch, epochs):
-    monkeypatch.setattr(Judge, "outlook", lambda *_: Outlook(risk=0.9, gain=40))
+    monkeypatch.setattr(Judge, "forecast", lambda *_: Forecast(risk=0.9, gain=40))
     status, out, err = command(f"adapt --model {{model}} --data {{target}} --out {{tmp}} --epochs {epochs}")
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (status, summary["kept"], summary["changed_predictions"]) == (0, "original", 0)

@@ -6,12 +6,12 @@ import torch
 from timm.data import create_transform, resolve_model_data_config
 
 import audoformer
-from audoformer.core.judge import Judge, Outlook
+from audoformer.core.judge import Forecast, Judge
 
 
 def approving_judge():
     """The real one may hand a random model back unchanged, and then its export would show nothing."""
-    return mock.patch.object(Judge, "outlook", return_value=Outlook(risk=0.0, gain=10.0))
+    return mock.patch.object(Judge, "forecast", return_value=Forecast(risk=0.0, gain=10.0))
 
 
 def shaken(module, by=0.1):
