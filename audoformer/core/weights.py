@@ -1,6 +1,7 @@
 """The two small learnt networks, which `python -m benchmarks.suite.train` writes."""
 
 import functools
+import hashlib
 from pathlib import Path
 
 import torch
@@ -30,3 +31,8 @@ def load_networks(device: torch.device) -> Networks:
 def _read(file: Path) -> dict[str, Tensor]:
     with torch.inference_mode(False):
         return load(file.read_bytes())
+
+
+def digest() -> str:
+    """The SHA-256 of the weights file, which a run records."""
+    return hashlib.sha256(FILE.read_bytes()).hexdigest()
