@@ -1,9 +1,9 @@
 """How `Adapter.fit` grows, on a synthetic target of any size with 768 columns and 345 classes.
 
-    python -m benchmarks.large_targets fit ROWS [auto|torch|faiss|exact] [--seed N]
-    python -m benchmarks.large_targets search ROWS [auto|torch|faiss|exact]
+    python -m benchmarks.large_targets fit ROWS [auto|torch|faiss] [--seed N]
+    python -m benchmarks.large_targets search ROWS [auto|torch|faiss]
 
-`search` times the neighbour search alone, approximate at any size. `exact` makes the search exact.
+`search` times the neighbour search alone.
 Each call adds a row to results/large-targets.csv. The time is the processor's, on one thread, and the memory
 is the whole process's peak, with PyTorch and the inputs. Needs Linux.
 """
@@ -11,10 +11,8 @@ is the whole process's peak, with PyTorch and the inputs. Needs Linux.
 import argparse
 import csv
 import resource
-import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -22,11 +20,11 @@ from torch import Tensor
 from audoformer import Adapter
 from audoformer.core.space import NEIGHBOURS, principal_axes
 from audoformer_kernels.knn import resolve_backend
-from audoformer_kernels.knn.graph import neighbour_graph
+from audoformer_kernels.knn.graph import nearest_others
 from benchmarks.harness.machine import hardware_name
 
 RESULTS = Path(__file__).parent / "results" / "large-targets.csv"
-COLUMNS = "job", "rows", "seed", "way", "seconds", "gib", "recall", "model", "labels", "head", "hardware"
+COLUMNS = "job", "rows", "seed", "way", "seconds", "gib", "model", "labels", "head", "hardware"
 
 _NOISE = 1.6  # leaves the model right on 71% of the rows
 _LATENT = 96  # directions that the classes and their kinds differ in
@@ -74,27 +72,24 @@ def fit(embeddings, logits, truth, knn):
 def search(embeddings, logits, truth, knn):
     points = torch.nn.functional.normalize(principal_axes(embeddings).coordinates(embeddings))
     backend = resolve_backend(points.device, knn)
-    neighbour_graph(points[:1000], NEIGHBOURS, backend)  # loads the libraries
+    nearest_others(points[:1000], NEIGHBOURS, backend)  # loads the libraries
     start = time.process_time()
-    recall = neighbour_graph(points, NEIGHBOURS, backend)[2]
-    return {"seconds": time.process_time() - start, "recall": recall}
+    nearest_others(points, NEIGHBOURS, backend)
+    return {"seconds": time.process_time() - start}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=("fit", "search"))
     parser.add_argument("rows", type=int)
-    parser.add_argument("way", choices=("auto", "torch", "faiss", "exact"), nargs="?", default="auto")
+    parser.add_argument("way", choices=("auto", "torch", "faiss"), nargs="?", default="auto")
     parser.add_argument("--seed", type=int, default=0)
     case = parser.parse_args()
     torch.set_num_threads(1)
-    if case.way == "exact" or case.job == "search":
-        exact_rows = sys.maxsize if case.way == "exact" else 0
-        mock.patch("audoformer_kernels.knn.graph._EXACT_ROWS", exact_rows).start()
     job = fit if case.job == "fit" else search
-    figures = job(*large_target(case.rows, seed=case.seed), "auto" if case.way == "exact" else case.way)
+    figures = job(*large_target(case.rows, seed=case.seed), case.way)
     figures["gib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    row = vars(case) | {name: round(figure, 3) for name, figure in figures.items() if figure is not None}
+    row = vars(case) | {name: round(figure, 3) for name, figure in figures.items()}
     print(row)
     with RESULTS.open("a", newline="") as file:
         writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")

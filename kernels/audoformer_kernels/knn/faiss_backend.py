@@ -21,11 +21,6 @@ _BARRED = -4.0
 # FAISS would otherwise set aside up to 1.5 GiB of the card for good.
 _GPU_SCRATCH_BYTES = 256 << 20
 
-# The CPU's index ranks by 4-bit codes, so it is asked for this many times the neighbours.
-_CODED_SPARE = 3
-_CODEBOOK_ROWS = 2048
-_QUERIES_AT_ONCE = 16_384
-
 _gpu_lock = threading.Lock()
 
 
@@ -87,35 +82,6 @@ def _search_gpu(queries: Tensor, rows: Tensor, products: Tensor, index: Tensor) 
 
     with _on_torch_stream(queries.device) as resources:
         faiss.bfKnn(resources, _gpu_request(queries, rows, products, index))
-
-
-def search_cells(rows: Tensor, k: int, centres: Tensor, probes: int) -> Tensor:
-    """At least `k` candidates for each row, from its `probes` nearest cells; -1 where those hold too few."""
-    import faiss
-
-    if rows.shape[1] % 2:  # a code stands for two columns
-        rows, centres = (torch.nn.functional.pad(part, (0, 1)) for part in (rows, centres))
-    width, metric = rows.shape[1], faiss.METRIC_INNER_PRODUCT
-    quantiser = faiss.IndexFlatIP(width)
-    quantiser.add(centres.cpu().numpy())
-    if rows.is_cuda:
-        with _on_torch_stream(rows.device) as resources:
-            flat = faiss.IndexIVFFlat(quantiser, width, len(centres), metric)
-            on_card = faiss.index_cpu_to_gpu(resources, rows.get_device(), flat)
-            return _search_index(on_card, rows, k, min(probes, _GPU_MAX_K))
-    # On a CPU the flat index scans eight times more slowly.
-    coded = faiss.IndexIVFPQFastScan(quantiser, width, len(centres), width // 2, 4, metric)
-    coded.train(rows[:: max(1, len(rows) // _CODEBOOK_ROWS)].numpy())
-    return _search_index(coded, rows, _CODED_SPARE * k, probes)
-
-
-def _search_index(index: Any, rows: Tensor, k: int, probes: int) -> Tensor:
-    index.nprobe = probes
-    index.add_c(len(rows), _pointer(rows))
-    products, found = rows.new_empty(_QUERIES_AT_ONCE, k), rows.new_empty(len(rows), k, dtype=torch.int64)
-    for queries, out in zip(rows.split(_QUERIES_AT_ONCE), found.split(_QUERIES_AT_ONCE), strict=True):
-        index.search_c(len(queries), _pointer(queries), k, _pointer(products), _pointer(out))
-    return found
 
 
 @contextmanager
