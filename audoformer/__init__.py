@@ -13,13 +13,13 @@ if TYPE_CHECKING:
         evaluate,
         export,
         load,
-        monitor,
-        predict,
         report,
         review,
         run,
         train_source,
     )
+    from audoformer.jobs.monitor import monitor
+    from audoformer.jobs.predict import predict
     from audoformer.training.methods.base import Adaptation
 
 __all__ = [

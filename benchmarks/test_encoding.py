@@ -3,7 +3,6 @@
 import copy
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,11 +10,11 @@ import timm
 import torch
 
 import audoformer
-from audoformer.data.checking import Reading, Scan
-from audoformer.data.loaders.decoder import Batch
+from audoformer.data.loaders.batches import Batch
+from audoformer.data.loaders.decoder import BatchDecoder
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.models.architecture import Architecture
-from audoformer.models.embedding.encoding import Pass
+from audoformer.models.embedding.embed import BatchEncoder
 from audoformer.models.libraries.guides import open_guide
 from audoformer.models.network import AudoFormer
 from audoformer.models.vit_backbone import ViTBackbone
@@ -34,14 +33,13 @@ PEERS_BATCH = {"cpu": 8, "cuda": 64}
 CPU = torch.device("cpu")
 
 
-def our_pass(model, squares, precision):
-    """On pictures that are decoded already, so that no side pays for that."""
-    scan = Scan([Path()] * len(squares), Reading(), reporter := Reporter(quiet=True))
-    stream = Pass(
-        scan, [model.eval()], Settings(precision=precision, loader="torch"), squares.device, reporter
-    )
-    batches = [Batch(range(len(part)), [], [part]) for part in squares.split(stream.batch_size)]
-    return lambda: torch.cat([stream.embeddings(model, batch) for batch in batches])
+def our_pass(model, pixels, precision):
+    """On images that are decoded already, so that no side pays for that."""
+    settings, how = Settings(precision=precision), model.preprocessing
+    size = BatchDecoder([how], settings, pixels.device, Reporter(quiet=True)).batch_size_for(len(pixels))
+    batches = [Batch(list(range(len(part))), {how: part}) for part in pixels.split(size)]
+    encode = BatchEncoder(model, settings, pixels.device)
+    return lambda: torch.cat([encode(batch) for batch in batches])
 
 
 def in_onnx_runtime(vit, batch, folder):
@@ -55,7 +53,7 @@ def in_onnx_runtime(vit, batch, folder):
 
 
 def random_case(device):
-    """A timm ViT-B, our model on a copy of it, and squares of bytes."""
+    """A timm ViT-B, our model on a copy of it, and resized images as bytes."""
     torch.manual_seed(0)
     vit = timm.create_model(VIT_B, num_classes=0).eval().to(device)
     backbone = ViTBackbone(copy.deepcopy(vit), Architecture(VIT_B), Settings.attention_decay)
@@ -70,8 +68,8 @@ def random_case(device):
 def test_the_pass_beside_other_runtimes(record, device, tmp_path):
     device = hardware.choose_device(device.type)
     precision, size = hardware.choose_precision("auto", device), PEERS_BATCH[device.type]
-    vit, model, squares = random_case(device)
-    images = (squares.permute(0, 3, 1, 2) / 127.5 - 1).contiguous()
+    vit, model, pixels = random_case(device)
+    images = (pixels.permute(0, 3, 1, 2) / 127.5 - 1).contiguous()
 
     @torch.no_grad()
     @torch._inductor.config.patch(freezing=True)
@@ -83,7 +81,7 @@ def test_the_pass_beside_other_runtimes(record, device, tmp_path):
     if device.type == "cpu":
         pytest.importorskip("onnxscript")
         peers["ONNX Runtime, fp32"] = in_onnx_runtime(vit, images[:size], tmp_path)
-    ours, outputs = our_pass(model, squares, precision), {}
+    ours, outputs = our_pass(model, pixels, precision), {}
     calls = {"ours": ours} | {name: partial(their_pass, f) for name, f in peers.items()}
     seconds = in_turns(
         {name: lambda name=name: outputs.update({name: calls[name]()}) for name in calls}, device

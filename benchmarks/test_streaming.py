@@ -11,9 +11,10 @@ import torch
 from PIL import Image
 
 import audoformer
-from audoformer.data.image_set import open_images
-from audoformer.data.loaders.decoder import Decoder
-from audoformer.models.embedding.encoding import Pass, Reduction
+from audoformer.data.image_set import list_data
+from audoformer.data.loaders.decoder import BatchDecoder
+from audoformer.data.reader import ImageReader
+from audoformer.models.embedding.embed import BatchEncoder, embed
 from audoformer.reporting import Reporter
 from audoformer.settings import Settings
 from benchmarks.harness.timing import timed_python
@@ -50,17 +51,19 @@ def test_feeding_a_simulated_card(record, tmp_path, monkeypatch):
     model, count, slept = audoformer.load(saved_vit(tmp_path / "model", 224)), 5000, []
     generated_jpegs(tmp_path / "images", count, (500, 375))
 
-    def sleep(stream, network, batch):
-        slept.append(len(batch.positions) / RTX_3090)
+    def sleep(encoder, batch, places):
+        slept.append(len(batch.rows) / RTX_3090)
         time.sleep(slept[-1])
-        return torch.zeros(len(batch.positions), network.backbone.embedding_width)
+        return torch.zeros(len(batch.rows), model.backbone.embedding_width)
 
-    monkeypatch.setattr(Pass, "embeddings", sleep)
-    monkeypatch.setattr(Decoder, "ahead", lambda decoder, size: 2 * size)
-    reporter = Reporter(quiet=True)
-    reduction = Reduction([model], lambda rows: rows, Settings(batch_size=256), CPU, reporter)
+    monkeypatch.setattr(BatchEncoder, "__call__", sleep)
+    monkeypatch.setattr(BatchDecoder, "images_ahead", lambda decoder, size: 2 * size)
+    reporter, settings = Reporter(quiet=True), Settings(batch_size=256)
     start, used = time.perf_counter(), processor_seconds()
-    assert len(open_images(tmp_path / "images", model.classes, False, reporter, use=reduction)) == count
+    listing = list_data(tmp_path / "images", model.classes, reporter)
+    reader = ImageReader(listing, [model.preprocessing], settings, CPU, reporter, for_inference=True)
+    embed([model], reader.batches(), settings, reporter)
+    assert len(reader.finish()) == count
     seconds, cores = time.perf_counter() - start, (processor_seconds() - used) / sum(slept)
     record(
         device=CPU,

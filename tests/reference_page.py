@@ -9,7 +9,7 @@ from itertools import pairwise
 import audoformer
 import audoformer_kernels
 from audoformer.jobs import RunSummary
-from audoformer.jobs.monitoring import Drift
+from audoformer.jobs.monitor import Drift
 from audoformer.reports.checking import Check
 from audoformer.runs.predictions import Prediction
 from audoformer.runs.results import Summary

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from audoformer.core.outputs import Outputs
 from audoformer.data.image_set import open_images
-from audoformer.data.pictures import Examiner
+from audoformer.data.single_image import SingleImageReader
 from audoformer.reporting import Reporter
 from audoformer.runs.opening import open_backbone
 from audoformer.settings import resolve
@@ -27,10 +27,10 @@ QUICK = {"device": "cpu", "precision": "fp32", "batch_size": 16, "quiet": True}
 
 
 def square_of(file, how):
-    examine = Examiner([how])
-    data = np.zeros(examine.slot_bytes, np.uint8)
-    assert examine(file, data).problem is None
-    return examine.squares_in(data)[0]
+    read = SingleImageReader([how])
+    buffer = np.zeros(read.buffer_bytes, np.uint8)
+    assert read(file, buffer).problem is None
+    return read.resized_images_in(buffer)[0]
 
 
 def write_backbone(folder, name="vit_tiny_patch16_224", **arguments):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from audoformer.cli.doctor import Finding
     from audoformer.experiments.tables import Table as Results
     from audoformer.jobs import RunSummary
-    from audoformer.jobs.monitoring import Drift
+    from audoformer.jobs.monitor import Drift
     from audoformer.runs.results import Summary
     from audoformer.runs.scores import Scores
 

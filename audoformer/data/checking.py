@@ -1,12 +1,12 @@
-"""One reading of every image, which feeds the caller as it goes and ends by naming all the bad ones."""
+"""The first reading of a list of images. It passes the good ones on, and ends by naming all the bad ones."""
 
 import hashlib
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import chain, groupby, islice, tee
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +15,8 @@ from PIL import Image
 from torch import Tensor
 
 from audoformer.data.datasets import DatasetItem, pixel_digest
-from audoformer.data.pictures import Examiner, Finding, Picture
 from audoformer.data.preprocessing import Preprocessing
+from audoformer.data.single_image import ImageInfo, ReadImage, SingleImageReader
 from audoformer.data.sources import File, Member, Source
 from audoformer.data.workers import read_ahead
 from audoformer.errors import InputError, some_of
@@ -24,157 +24,183 @@ from audoformer.reporting import Reporter
 from audoformer.runtime.processes import ALONE, Processes
 
 _PROBLEMS_NAMED = 20
-_PROBES = 4  # a dataset's items have no names, so the processes compare the pictures of a few
-_BLOCK = 1024
+_ITEMS_COMPARED = 4  # a dataset's items have no names, so the processes compare the pixels of a few
+_BLOCK = 1024  # the most images that are held in order to be sorted
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How images are read."""
+class ReadOptions:
+    """How images are listed and read."""
 
-    model: Callable[[], Preprocessing] | None = None
-    """The model's preprocessing, which a dataset's tensors may have been through."""
-    digest_of: Callable[[Image.Image], bytes] = pixel_digest
+    preprocessing: Callable[[], Preprocessing] | None = None
+    """Gives the model's preprocessing. It is called only if a dataset's items are normalised tensors."""
+    item_digest: Callable[[Image.Image], bytes] = pixel_digest
+    """How a dataset's item is hashed."""
     label_column: str | None = None
     processes: Processes = ALONE
     """The processes that share the files out among them."""
 
 
-class Scan:
-    def __init__(self, sources: Sequence[Source], reading: Reading, reporter: Reporter) -> None:
-        self.sources = sources
-        self._reading = reading
+class ImageChecker:
+    """Reads each image once, and remembers what was wrong. Each process reads its own share."""
+
+    def __init__(self, sources: Sequence[Source], options: ReadOptions, reporter: Reporter) -> None:
+        self._sources = sources
+        self._item_digest = options.item_digest
         self._reporter = reporter
-        shared = reading.processes.size > 1 and _listed_alike(sources, reading)
-        self._processes = reading.processes if shared else ALONE
-        self._owners = _owners(sources, self._processes.size)
-        self.own: list[int] = (self._owners == self._processes.rank).nonzero()[:, 0].tolist()
-        self._found: dict[int, Finding] = {}
-        self.has_bad = False
-        """Among the images that this process has read so far."""
-        self.squares: Tensor | None = None
-        """Where a reader that keeps the pictures leaves them."""
+        is_shared = options.processes.size > 1 and _listed_alike(sources, options.processes)
+        self.processes = options.processes if is_shared else ALONE
+        self.owners = _owners(sources, self.processes.size)
+        """For each image, the rank of the process that reads it."""
+        self.own_rows: list[int] = (self.owners == self.processes.rank).nonzero()[:, 0].tolist()
+        self.found_bad = False
+        """Whether this process has met a bad image so far."""
+        self._infos: dict[int, ImageInfo] = {}
 
-    def pictures(self, examiner: Examiner, ahead: int = 0, as_listed: bool = False) -> Iterator[Picture]:
-        """This process's sound images. A picture's data is valid until the next is asked for.
+    def good_images(
+        self, reader: SingleImageReader, ahead: int = 0, as_listed: bool = False
+    ) -> Iterator[ReadImage]:
+        """This process's readable images. An image's data is valid until the next is asked for.
 
-        Where nothing is learnt from them, they may come `as_listed`.
+        Unless they may come `as_listed`, their order does not depend on their paths. Paths carry labels, and
+        an image's place in a batch can change the rounding of its embedding.
         """
-        examiner = replace(examiner, digest_of=self._reading.digest_of)
-        groups, to_read = tee(
-            ([at] for at in sorted(self.own, key=self._stored_at)) if as_listed else self._groups()
+        reader = replace(reader, item_digest=self._item_digest)
+        groups = self._in_stored_order() if as_listed else self._grouped_by_size()
+        if ahead:
+            ahead = max(ahead, _BLOCK)  # so that the workers go on while a group is sorted and used
+        count = len(self.own_rows)
+        results = read_ahead(
+            reader, self._sources, chain.from_iterable(groups), count, reader.buffer_bytes, ahead
         )
-        read = read_ahead(
-            examiner,
-            self.sources,
-            chain.from_iterable(to_read),
-            len(self.own),
-            examiner.slot_bytes,
-            ahead and max(ahead, _BLOCK),
-        )
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning), closing(read):
-            tracked = self._reporter.track(read, "Reading images", len(self.own))
+        # Images have a limit of their own here, which is above that of Pillow's warning.
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            closing(results),
+        ):
+            tracked = self._reporter.track(results, "Reading images", count)
             for group in groups:
-                pictures = [
-                    Picture(at, found, np.array(slot[: found.length], copy=len(group) > 1))
-                    for at, found, slot in islice(tracked, len(group))
-                ]
-                self._found.update((picture.position, picture.finding) for picture in pictures)
-                self.has_bad |= any(picture.finding.problem is not None for picture in pictures)
-                pictures.sort(key=lambda picture: picture.finding.content)
-                yield from (picture for picture in pictures if picture.finding.problem is None)
+                good = []
+                for row, info, buffer in islice(tracked, len(group)):
+                    self._infos[row] = info
+                    if info.problem is None:
+                        data = np.array(buffer[: info.data_bytes], copy=len(group) > 1)
+                        good.append(ReadImage(row, self._sources[row], info, data))
+                    else:
+                        self.found_bad = True
+                yield from sorted(good, key=lambda image: image.info.content)
 
-    def _stored_at(self, at: int) -> tuple[str, int]:
-        source = self.sources[at]
-        return (str(source.archive), source.position) if isinstance(source, Member) else ("", at)
-
-    def _groups(self) -> Iterator[list[int]]:
-        """Files by their size, and those of one size together, to be sorted by content.
-
-        Paths carry labels, and an image's place in a batch can change the rounding of its embedding.
-        """
-        places = sorted((*_place_of(self.sources[at]), at) for at in self.own)
-        for _, alike in groupby(places, lambda place: place[:3]):
-            while group := [place[-1] for place in islice(alike, _BLOCK)]:
-                yield group
-
-    def check(self) -> None:
-        for _ in self.pictures(Examiner(), as_listed=True):
-            pass
-
-    def complete(self, rows: Tensor) -> None:
-        """Each process has filled the rows of its own images, and gets the others."""
-        self._processes.complete(rows, self._owners)
-
-    def readable(self, skip_bad: bool) -> list[tuple[bytes, int]]:
-        """After the reading: a digest of each sound image, and its position, sorted by the digest.
+    def finish(self, skip_bad: bool) -> list[tuple[bytes, int]]:
+        """The digest and the row of each readable image, sorted by the digest. Bad images are named here.
 
         Training on this order is what makes its result independent of the labels in the paths.
         """
-        findings = {
-            at: found for share in self._processes.collect(self._found) for at, found in share.items()
-        }
-        good, problems, reporter = [], [], self._reporter
-        doubts: dict[str, list[str]] = {}
-        for position, source in enumerate(self.sources):
-            if (found := findings[position]).problem is None:
-                good.append((found.digest, position))
+        if not self._infos:  # no pixels were wanted, so the images have not been read yet
+            for _ in self.good_images(SingleImageReader(), as_listed=True):
+                pass
+        infos: dict[int, ImageInfo] = {}
+        for share in self.processes.collect(self._infos):
+            infos.update(share)
+
+        good = []
+        problems = []
+        names_by_warning: dict[str, list[str]] = {}
+        for row, source in enumerate(self._sources):
+            info = infos[row]
+            if info.problem is None:
+                good.append((info.digest, row))
             else:
-                problems.append(f"{source}: {found.problem}")
-            if found.doubt:
-                doubts.setdefault(found.doubt, []).append(str(source))
+                problems.append(f"{source}: {info.problem}")
+            if info.warning:
+                names_by_warning.setdefault(info.warning, []).append(str(source))
             if isinstance(source, DatasetItem):
-                source.label, source.pixels = found.label, found.pixels
-        rest = len(problems) - _PROBLEMS_NAMED
-        named = "".join(
-            f"\n  {line}" for line in problems[:_PROBLEMS_NAMED] + [f"and {rest:,} more"] * (rest > 0)
-        )
-        if not good:
-            raise InputError(f"None of the {len(self.sources):,} images can be read:{named}")
-        if problems and not skip_bad:
-            count = f"{len(problems):,} of {len(self.sources):,}"
-            raise InputError(f"{count} images cannot be read (--skip-bad leaves them out):{named}")
-        for problem in problems[:_PROBLEMS_NAMED]:
-            reporter.warn(f"Skipped {problem}")
-        if rest > 0:
-            reporter.warn(f"Skipped {rest:,} more images that cannot be read, {len(problems):,} in all.")
-        for doubt, names in sorted(doubts.items()):
-            reporter.warn(f"{len(names):,} images {doubt}: {some_of(sorted(names), 3)}.")
+                source.label = info.label
+                source.pixel_count = info.pixel_count
+
+        self._report_bad_images(problems, skip_bad)
+        for warning, names in sorted(names_by_warning.items()):
+            self._reporter.warn(f"{len(names):,} images {warning}: {some_of(sorted(names), 3)}.")
         return sorted(good)
+
+    def _report_bad_images(self, problems: list[str], skip_bad: bool) -> None:
+        total = len(self._sources)
+        named = problems[:_PROBLEMS_NAMED]
+        unnamed = len(problems) - len(named)
+        lines = "".join(f"\n  {problem}" for problem in named)
+        if unnamed:
+            lines += f"\n  and {unnamed:,} more"
+        if len(problems) == total:
+            raise InputError(f"None of the {total:,} images can be read:{lines}")
+        if problems and not skip_bad:
+            raise InputError(
+                f"{len(problems):,} of {total:,} images cannot be read (--skip-bad leaves them out):{lines}"
+            )
+        for problem in named:
+            self._reporter.warn(f"Skipped {problem}")
+        if unnamed:
+            self._reporter.warn(
+                f"Skipped {unnamed:,} more images that cannot be read, {len(problems):,} in all."
+            )
+
+    def _in_stored_order(self) -> list[list[int]]:
+        """Groups of one row: files as they were listed, and an archive's members as it stores them."""
+
+        def place(row: int) -> tuple[str, int]:
+            source = self._sources[row]
+            return (str(source.archive), source.position) if isinstance(source, Member) else ("", row)
+
+        return [[row] for row in sorted(self.own_rows, key=place)]
+
+    def _grouped_by_size(self) -> list[list[int]]:
+        """Rows in the order of their files' sizes. Files of one size are a group, to be sorted by content."""
+        places = sorted((*_place_by_size(self._sources[row]), row) for row in self.own_rows)
+        groups = []
+        for _, alike in groupby(places, lambda place: place[:3]):
+            rows = [place[-1] for place in alike]
+            groups += [rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK)]
+        return groups
 
 
 def readable_in_content_order(
-    sources: Sequence[Source], skip_bad: bool, reporter: Reporter, reading: Reading | None = None
+    sources: Sequence[Source], skip_bad: bool, reporter: Reporter, options: ReadOptions | None = None
 ) -> list[tuple[bytes, int]]:
-    (scan := Scan(sources, reading or Reading(), reporter)).check()
-    return scan.readable(skip_bad)
+    """Check the images without keeping any pixels. The result is that of `ImageChecker.finish`."""
+    return ImageChecker(sources, options or ReadOptions(), reporter).finish(skip_bad)
 
 
-def _place_of(source: Source) -> tuple[str, int, int, int]:
-    """An archive, a block of neighbours in it, a size, and a position in the archive."""
+def _place_by_size(source: Source) -> tuple[str, int, int, int]:
+    """A key to sort by: the archive, a block of neighbours in it, the size, and the place in the archive."""
     if isinstance(source, Member):
         return str(source.archive), source.position // _BLOCK, source.size, source.position
-    with suppress(OSError, ValueError):  # reading it names the fault
-        return "", 0, source.stat().st_size if isinstance(source, Path) else 0, 0
-    return "", 0, 0, 0
+    try:
+        size = source.stat().st_size if isinstance(source, Path) else 0
+    except (OSError, ValueError):  # reading the file will name the fault
+        size = 0
+    return "", 0, size, 0
 
 
 def _owners(sources: Sequence[Source], processes: int) -> Tensor:
-    """Whole shards, if there are enough. Otherwise they take turns, which spreads a run of large files."""
-    shards = sorted({source.archive for source in sources if isinstance(source, Member)})
-    turns = {shard: at for at, shard in enumerate(shards)} if len(shards) >= processes else {}
-    own = [turns.get(s.archive, at) if isinstance(s, Member) else at for at, s in enumerate(sources)]
-    return torch.tensor(own) % processes
+    """The rank that reads each image.
+
+    Each process gets whole archives, if there are enough. Otherwise the processes take turns, which spreads a
+    run of large files evenly.
+    """
+    turns = list(range(len(sources)))
+    archives = sorted({source.archive for source in sources if isinstance(source, Member)})
+    if len(archives) >= processes:
+        turn_of_archive = {archive: turn for turn, archive in enumerate(archives)}
+        for row, source in enumerate(sources):
+            if isinstance(source, Member):
+                turns[row] = turn_of_archive[source.archive]
+    return torch.tensor(turns) % processes
 
 
-def _listed_alike(sources: Sequence[Source], reading: Reading) -> bool:
-    """Whether a position means one image to all the processes, though machines may mount it elsewhere."""
+def _listed_alike(sources: Sequence[Source], processes: Processes) -> bool:
+    """Whether every process lists the same images in the same order, wherever its machine mounts them."""
     paths = [str(source) for source in sources if isinstance(source, File)]
-    root = len(os.path.commonprefix(paths))  # noqa: RUF071 (commonpath refuses paths on two drives)
-    items, examine = (
-        [source for source in sources if not isinstance(source, File)],
-        Examiner((), pixel_digest),
-    )
-    probes = [examine(item, np.empty(0)).digest for item in items[:: len(items) // _PROBES + 1]]
-    listing = repr(([path[root:] for path in paths], len(items), probes)).encode()
-    return len(set(reading.processes.collect(hashlib.sha256(listing).digest()))) == 1
+    root_length = len(os.path.commonprefix(paths))  # noqa: RUF071 (commonpath refuses paths on two drives)
+    items = [source for source in sources if not isinstance(source, File)]
+    read = SingleImageReader(item_digest=pixel_digest)
+    some_digests = [read(item, np.empty(0)).digest for item in items[:: len(items) // _ITEMS_COMPARED + 1]]
+    listing = repr(([path[root_length:] for path in paths], len(items), some_digests))
+    return len(set(processes.collect(hashlib.sha256(listing.encode()).digest()))) == 1

@@ -39,7 +39,7 @@ class DatasetItem:
         self._label_key = label_key
         self.label: str | int | None = None
         """As the item gives it. Known once the picture has been read."""
-        self.pixels = 0
+        self.pixel_count = 0
         """Known once it has been checked."""
 
     def __str__(self) -> str:

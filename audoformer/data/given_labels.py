@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from audoformer.data.checking import Reading, readable_in_content_order
+from audoformer.data.checking import ReadOptions, readable_in_content_order
 from audoformer.data.classes import CANNOT_TELL, NO_CLASS, UNLABELLED, doubt_of_order, label_indices
 from audoformer.data.columns import NO_LABELS, NoSuchColumn
 from audoformer.data.dataset_labels import dataset_entries
@@ -31,20 +31,20 @@ class GivenLabels:
 
 
 def read_given_labels(
-    labelled: Any, classes: list[str], skip_bad: bool, reading: Reading, reporter: Reporter
+    labelled: Any, classes: list[str], skip_bad: bool, options: ReadOptions, reporter: Reporter
 ) -> GivenLabels:
     sources: list[Source]
     if locations := listed_in(labelled):
-        listed = [_listed(place, classes, reporter, reading) for place in locations]
+        listed = [_listed(place, classes, reporter, options) for place in locations]
         groups = [[entry for entry in entries if entry.label is not None] for entries in listed]
         sources = [entry.path for group in groups for entry in group]
     else:
-        assert reading.model is not None
-        sources = list(items := dataset_items(labelled, reading.model, reading.label_column))
-    readable = readable_in_content_order(sources, skip_bad, reporter, reading) if sources else []
+        assert options.preprocessing is not None
+        sources = list(items := dataset_items(labelled, options.preprocessing, options.label_column))
+    readable = readable_in_content_order(sources, skip_bad, reporter, options) if sources else []
     if not locations:
         groups = [
-            dataset_entries(labelled, [item.label for item in items], classes, reading.label_column, reporter)
+            dataset_entries(labelled, [item.label for item in items], classes, options.label_column, reporter)
         ]
     indices = [at for group in groups if group for at in label_indices(group, classes, Reporter(quiet=True))]
     names = [entry.label for group in groups for entry in group]
@@ -71,13 +71,13 @@ def read_given_labels(
     return given
 
 
-def _listed(place: Any, classes: list[str], reporter: Reporter, reading: Reading) -> list[Entry]:
+def _listed(place: Any, classes: list[str], reporter: Reporter, options: ReadOptions) -> list[Entry]:
     """--label-column may be meant for the target's table, beside a `review.csv` with its own heading."""
-    if (label_column := reading.label_column) not in (None, NO_LABELS):
+    if (label_column := options.label_column) not in (None, NO_LABELS):
         try:
-            return list_images(place, classes, reporter, label_column, reading.processes)
+            return list_images(place, classes, reporter, label_column, options.processes)
         except InputError as error:
             if not isinstance(error.__cause__, NoSuchColumn):
                 raise
         reporter.say(f"--labels has no column `{label_column}`, and is read without --label-column.")
-    return list_images(place, classes, reporter, processes=reading.processes)
+    return list_images(place, classes, reporter, processes=options.processes)

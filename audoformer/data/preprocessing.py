@@ -135,7 +135,7 @@ class Preprocessing:
         side = self.resize_to and round(self.resize_to * image_size / self.image_size)
         return replace(self, image_size=image_size, resize_to=side)
 
-    def square(self, image: Image.Image) -> np.ndarray:
+    def resized(self, image: Image.Image) -> np.ndarray:
         """The picture as [side, side, 3] bytes, whose centre crop is what evaluation sees."""
         resample = Image.Resampling[self.interpolation.upper()]
         if self.library:
@@ -171,5 +171,5 @@ class Preprocessing:
     def model_input(self, image: Image.Image) -> np.ndarray:
         """What the loaders give for the picture in evaluation: [channels, height, width]."""
         centre = slice(self.margin // 2, self.margin // 2 + self.image_size)
-        pixels = self.square(image)[centre, centre, : len(self.mean)][self.window] / 255
+        pixels = self.resized(image)[centre, centre, : len(self.mean)][self.window] / 255
         return ((pixels - self.mean) / self.std).transpose(2, 0, 1).astype(np.float32, order="C")

@@ -98,7 +98,7 @@ def _workers_for(sources: Sequence[Source], count: int, ahead: int) -> tuple[int
     # Only Linux forks safely, and a daemon may have no children.
     may_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     processes = min(cores, count // _WORTH_A_PROCESS) * may_fork
-    if not (pixels := [getattr(item, "pixels", 0) for item in sources if not isinstance(item, File)]):
+    if not (pixels := [getattr(item, "pixel_count", 0) for item in sources if not isinstance(item, File)]):
         return (processes, True) if processes >= min(cores, 4) else (cores, False)
     # A `Dataset` may not bear threads. It is forked only to feed a card, once its pictures' sizes are known.
     fitting = max(decoding.BYTES_AT_ONCE // (_BYTES_A_PIXEL * max(*pixels, 1)), 1)

@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from audoformer.data.checking import Reading, Scan
 from audoformer.data.decoding import opened
 from audoformer.data.image_set import ImageSet, open_images
+from audoformer.data.loaders.decoder import open_decoder
+from audoformer.data.loaders.pixels import PixelSource
 from audoformer.errors import InputError
 from audoformer.jobs.idle import warn_of_idle
 from audoformer.jobs.machine import check_machine, running
-from audoformer.models.embedding.encoding import Reduction
+from audoformer.models.embedding.embed import embed
 from audoformer.models.network import AudoFormer
 from audoformer.models.vit_backbone import require_vit
 from audoformer.reporting import Reporter
@@ -74,11 +75,11 @@ def figure(
         if kind == "tsne":
             sets, panels = [(target, shown), *([sample(source)] if source else [])], []
             for title, network in zip(titles, networks.values(), strict=True):
-                reduction = Reduction([network], lambda rows: rows, resolved, device, reporter)
                 embeddings = []
                 for part, indices in sets:
-                    reduction(Scan([part.sources[at] for at in indices], Reading(), reporter))
-                    embeddings.append(reduction.rows)
+                    decoder = open_decoder(part.sources, [network.preprocessing], resolved, device, reporter)
+                    batches = PixelSource(part.sources, decoder).batches(torch.tensor(indices))
+                    embeddings += embed([network.to(device)], batches, resolved, reporter)
                 with torch.no_grad():
                     features, logits = network.classify(torch.cat(embeddings).to(device))
                 points = _embedded(features)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from audoformer.data.checking import Reading
+from audoformer.data.checking import ReadOptions
 from audoformer.data.image_set import open_images
 from audoformer.errors import InputError
 from audoformer.experiments.tables import Table
@@ -65,8 +65,8 @@ def sweep(
             )
         if not accuracies:
             classes, resolved = open_model(start, chosen)[0].classes, resolve(chosen)
-            reading = Reading(label_column=resolved.label_column)
-            open_images(target, classes, resolved.skip_bad, workspace.reporter, "required", reading)
+            options = ReadOptions(label_column=resolved.label_column)
+            open_images(target, classes, resolved.skip_bad, workspace.reporter, "required", options)
         summary = read_scores(
             workspace.adapted(adaptation(resolve(chosen).method).name, start, target, chosen)
         )

@@ -4,8 +4,8 @@ Keywords beyond the named ones are settings, such as `epochs=3`; docs/usage.md l
 `InputError`, and a run that cannot finish raises `TrainingError`.
 """
 
-from audoformer.jobs.monitoring import monitor
-from audoformer.jobs.predicting import evaluate, export, load, predict
+from audoformer.jobs.monitor import monitor
+from audoformer.jobs.predict import evaluate, export, load, predict
 from audoformer.jobs.reviewing import check, report, review
 from audoformer.jobs.training import RunSummary, adapt, demo, run, train_source
 

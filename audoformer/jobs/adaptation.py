@@ -18,15 +18,17 @@ from audoformer.core.unknown import fit_detector
 from audoformer.core.verdict import Verdict
 from audoformer.data.class_files import read_shares
 from audoformer.data.given_labels import read_given_labels
-from audoformer.data.image_set import open_images
+from audoformer.data.image_set import list_data, open_images
 from audoformer.data.preprocessing import Preprocessing
+from audoformer.data.reader import ImageReader
 from audoformer.errors import InputError, TrainingError
 from audoformer.jobs import fine_tuning
 from audoformer.jobs.classes_draft import suggest_classes
 from audoformer.jobs.machine import running
 from audoformer.jobs.stage import Outcome, Stage
 from audoformer.jobs.target_files import TargetFiles
-from audoformer.models.embedding.embedder import Embedder
+from audoformer.models.embedding.embed import embed
+from audoformer.models.fingerprint import fingerprint
 from audoformer.models.head_update import absorb_exactly, head_inputs, head_outputs, through_head
 from audoformer.models.libraries.guides import open_guide
 from audoformer.models.libraries.rebuilding import record
@@ -73,12 +75,13 @@ class AdaptationStage(Stage):
         if settings.class_shares not in ("auto", "equal"):
             self.inputs["stated_shares"] = read_shares(settings.class_shares, classes).tolist()
         self._guide = open_guide(settings.guide, classes, settings.prompt) if settings.guide else None
-        self.reading = replace(self.reading, model=lambda: preprocessing)
+        self.reading = replace(self.reading, preprocessing=lambda: preprocessing)
         self._labels = None
         if labelled is not None:
             with reporter.showing_bars():
                 self._labels = read_given_labels(labelled, classes, settings.skip_bad, self.reading, reporter)
         further = self._labels.sources if self._labels else ()
+        self._data, self._classes, self._further = data, classes, further
         self._open = partial(
             open_images, data, classes, settings.skip_bad, reporter, "optional", self.reading, further
         )
@@ -117,12 +120,15 @@ class AdaptationStage(Stage):
         # Training that is sure to cache views takes its first outputs from them, and spares a pass.
         by_views = settings.epochs and not self._may_skip_training and model.backbone.state_shape
         networks = [model] * (not (by_views and settings.cached_views)) + ([guide.network] if guide else [])
-        embedder = Embedder(networks, model, settings, self.processes, self.reporter)
-        self.opened(images := self._open(embedder))
-        self.backends["loader"] = embedder.loader
-        rows = {
-            network: embedder.embeddings.pop(network)[images.positions].to(device) for network in networks
-        }
+        listing = list_data(self._data, self._classes, self.reporter, "optional", self.reading, self._further)
+        preprocessings = [network.preprocessing for network in (model, *networks)]
+        reader = ImageReader(listing, preprocessings, settings, device, self.reporter, bool(settings.epochs))
+        trained = model if settings.epochs else None
+        fingerprints = [fingerprint(network) for network in networks]
+        tables = embed(networks, reader.batches(), settings, self.reporter, fingerprints, trained)
+        self.opened(images := reader.finish())
+        self.backends["loader"] = reader.loader
+        rows = {n: table[images.positions].to(device) for n, table in zip(networks, tables, strict=True)}
         self._embeddings = rows.get(model)
         self._from_guide = guide.evidence(rows[guide.network]) if guide else {}
         self._guide = None  # its memory then goes to training

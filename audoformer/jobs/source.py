@@ -36,8 +36,8 @@ class SourceStage(Stage):
     ) -> None:
         super().__init__(settings, folder, quiet)
         with self.reporter.showing_bars():
-            reading = replace(self.reading, model=preprocessing)
-            self.opened(open_images(data, None, settings.skip_bad, self.reporter, reading=reading))
+            reading = replace(self.reading, preprocessing=preprocessing)
+            self.opened(open_images(data, None, settings.skip_bad, self.reporter, options=reading))
         self.inputs["images_or_labels"] = self.images.digest(self.images.labels)
 
     def plan(self) -> list[Plan]:

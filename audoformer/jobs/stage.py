@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from audoformer.data.checking import Reading
+from audoformer.data.checking import ReadOptions
 from audoformer.data.image_set import ImageSet
 from audoformer.errors import InputError
 from audoformer.jobs.idle import idle_settings, warn_of_idle
@@ -60,8 +60,10 @@ class Stage(ABC):
         self.processes = Processes.join(check_machine(settings, self.reporter))
         self.inputs: dict[str, Any] = {"began_as": folder.beginning.version}
         """What --resume compares."""
-        self.reading = Reading(
-            digest_of=folder.beginning.digest_of, label_column=settings.label_column, processes=self.processes
+        self.reading = ReadOptions(
+            item_digest=folder.beginning.digest_of,
+            label_column=settings.label_column,
+            processes=self.processes,
         )
 
     def opened(self, images: ImageSet) -> None:

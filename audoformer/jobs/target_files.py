@@ -102,10 +102,11 @@ class TargetFiles:
         """A dataset's items have no files, so those that are to be labelled get one."""
         images, digest = self._images, self._images.digest()
         paths = {at: review.listed_path(images.name(at), digest) for at in drawn + suggested}
-        kept, pictures = images.squares, {}
+        kept, pictures = images.pixels and images.pixels.kept, {}
         for at, path in paths.items():
             if isinstance(source := images.sources[at], DatasetItem):
-                square = None if kept is None else kept[images.positions[at]].cpu().numpy()
+                index = torch.tensor([at])
+                square = kept.get(index)[0].cpu().numpy() if kept and kept.has(index) else None
                 picture = source.picture() if square is None else Image.fromarray(square)
                 pictures[path] = item_picture(picture, images.digests[at])
         return {REVIEW: review.blank_file([paths[at] for at in drawn]), **pictures}

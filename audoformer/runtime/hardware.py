@@ -123,6 +123,14 @@ def cache_budget(settings: Settings, device: torch.device) -> int:
     return host_memory() // (3 * processes_here())
 
 
+def image_budget(settings: Settings, device: torch.device, views: int | None = None) -> int:
+    """The part of the cache budget for decoded images. Until the `views` are known, the settings tell."""
+    if views is None:
+        views = 0 if settings.train_blocks is None else min(settings.cached_views, settings.epochs)
+    # A cached view saves far more time per byte than a decoded image, so views get most of the budget.
+    return cache_budget(settings, device) // (4 if views else 1)
+
+
 def host_memory() -> int:
     """Bytes that this job may use: the machine's, unless a container or SLURM allows fewer."""
     return min([_physical_memory(), *_cgroup_limits(), *_slurm_limits()])

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from audoformer.data.loaders.loader import Loader
+from audoformer.data.loaders.pixels import PixelSource
 from audoformer.data.sampling import Crops, centre_crops, even_batches, random_crops
 from audoformer.data.transfer import to_device
 from audoformer.models.backbone import Backbone, joined
@@ -25,13 +25,13 @@ class PixelFeed:
 
     gives_state = False
 
-    def __init__(self, loader: Loader, settings: Settings) -> None:
+    def __init__(self, loader: PixelSource, settings: Settings) -> None:
         self.loader = loader
         self.settings = settings
 
     def inputs(self, batches: Sequence[Tensor], epoch: int | None) -> Iterator[Tensor]:
         """One tensor a batch: augmented for a training epoch, or centred if `epoch` is None."""
-        return self.loader.load(batches, self.view(0 if epoch is None else epoch + 1))
+        return self.loader.inputs(batches, self.view(0 if epoch is None else epoch + 1))
 
     def view(self, number: int) -> Crops:
         count, margin = len(self.loader.sources), self.loader.preprocessing.margin
@@ -50,7 +50,7 @@ class StateFeed(PixelFeed):
 
     def __init__(
         self,
-        loader: Loader,
+        loader: PixelSource,
         settings: Settings,
         views: int,
         backbone: Backbone,
@@ -102,7 +102,7 @@ class StateFeed(PixelFeed):
             for indices in batches
         ]
         parts = cache.split([len(indices) for indices in batches])
-        loaded = self.loader.load(own, crops)
+        loaded = self.loader.inputs(own, crops)
         for part, images in zip(reporter.track(parts, description), loaded, strict=True):
             part.copy_(self.processes.gather(self._state(images))[: len(part)])
 
@@ -112,7 +112,7 @@ class StateFeed(PixelFeed):
         crops = Crops(*(torch.stack(tables)[view_of, everyone] for tables in zip(*self.views, strict=True)))
         held, device = self.cache.shape[1], self.processes.device
         missing = [indices[indices >= held] for indices in batches]
-        streamed = self.loader.load([indices for indices in missing if len(indices)], crops)
+        streamed = self.loader.inputs([indices for indices in missing if len(indices)], crops)
         for indices, misses in zip(batches, missing, strict=True):
             if len(misses) == len(indices):
                 yield self._state(next(streamed))

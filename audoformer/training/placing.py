@@ -1,9 +1,8 @@
 """Put a model and its images on the device."""
 
 from audoformer.data.image_set import ImageSet
-from audoformer.data.loaders.decoder import Decoder
-from audoformer.data.loaders.loader import Held, Loader, room_to_hold
-from audoformer.models.embedding.placing import image_budget, place
+from audoformer.data.loaders.decoder import open_decoder
+from audoformer.data.loaders.pixels import PixelSource, room_to_keep
 from audoformer.models.network import AudoFormer
 from audoformer.models.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
@@ -26,7 +25,8 @@ def open_feed(
 ) -> PixelFeed:
     """Move the model to its device, and decode and cache what the budget allows for so many `epochs`."""
     backbone, device = model.backbone, processes.device
-    place(model, settings, device, reporter)
+    model.to(device)
+    backbone.reference = settings.reference
     backbone.grad_checkpoint = settings.grad_checkpoint
     if not settings.reference:
         with reporter.relaying_warnings():
@@ -35,16 +35,16 @@ def open_feed(
     if isinstance(backbone, ViTBackbone):
         backbone.keeps_attention = runs_adm
     views = 0 if needs_pixels or backbone.state_shape is None else min(settings.cached_views, epochs)
-    budget, room = hardware.cache_budget(settings, device), image_budget(settings, device, views)
-    how, held = model.preprocessing, images.squares
-    name = settings.loader if held is None else "memory"  # which spares DALI's trial
-    decoder = Decoder(name, images.sources, [how], device, reporter, room, settings.reference)
-    loader = Loader(decoder, None if held is None else Held(held, images.positions))
-    if (
-        held is None
-        and (squares := room_to_hold(name, len(images), how, device, room, processes)) is not None
-    ):
-        loader.hold(squares, reporter, processes)
+    loader = images.pixels
+    if loader is None:
+        decoder = open_decoder(
+            images.sources, [model.preprocessing], settings, device, reporter, shares_budget=True
+        )
+        loader = PixelSource(images.sources, decoder)
+    budget = hardware.cache_budget(settings, device)
+    if loader.kept is None:
+        room = hardware.image_budget(settings, device, views) - loader.decoder.held_bytes
+        loader.kept = room_to_keep(settings.loader, len(images), model.preprocessing, device, room)
     if not views:
         return PixelFeed(loader, settings)
     precision = hardware.choose_precision(settings.precision, device)

@@ -10,8 +10,8 @@ from PIL import Image
 
 import audoformer
 from audoformer.data import classes, list_files, listing
+from audoformer.data.loaders.batches import Batches
 from audoformer.data.loaders.decoder import dali_installed
-from audoformer.models.embedding.encoding import Pass
 from tests.data import test_archives as packing
 from tests.support import CLASSES, QUICK, predictions, weights, write_images
 
@@ -187,10 +187,10 @@ def test_input_past_a_limit_is_refused_before_any_image_is_read(
 
 
 def test_predict_keeps_three_numbers_an_image_and_no_embedding(command, monkeypatch):
-    shapes, to_host = [], Pass.to_host
-    monkeypatch.setattr(Pass, "to_host", lambda *given: shapes.append(given[1].shape) or to_host(*given))
+    shapes = []
+    monkeypatch.setattr(Batches, "share_results", lambda _, table: shapes.append(table.shape))
     assert command("predict --model {model} --data {target}/mug --out {tmp}/p.csv --batch-size 4")[0] == 0
-    assert shapes == [(4, 3)] * 3
+    assert shapes == [(12, 3)]
 
 
 def test_a_review_of_an_archives_images_is_checked_and_trained_on(tmp_path, source_model):

@@ -8,7 +8,7 @@ from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder, OxfordIIITPet
 
 from audoformer import InputError
-from audoformer.data.checking import Reading
+from audoformer.data.checking import ReadOptions
 from audoformer.data.image_set import open_images
 from audoformer.data.listing import list_images
 from audoformer.reporting import Reporter
@@ -96,8 +96,8 @@ class Items(list):
 
 
 def meant(dataset, classes=CLASSES, reporter=None, column=None):
-    reading = Reading(label_column=column)
-    images = open_images(dataset, classes, False, reporter or Reporter(quiet=True), reading=reading)
+    options = ReadOptions(label_column=column)
+    images = open_images(dataset, classes, False, reporter or Reporter(quiet=True), options=options)
     return [[*images.classes, None][at] for at in images.labels[images.listed_order]]
 
 

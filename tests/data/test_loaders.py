@@ -13,11 +13,12 @@ from audoformer.data.checking import readable_in_content_order
 from audoformer.data.datasets import dataset_items
 from audoformer.data.image_set import open_images
 from audoformer.data.loaders import decoder
-from audoformer.data.loaders.decoder import Decoder, dali_installed
-from audoformer.data.loaders.loader import Loader, room_to_hold
+from audoformer.data.loaders.decoder import dali_installed, open_decoder
+from audoformer.data.loaders.pixels import PixelSource, room_to_keep
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.sampling import centre_crops, random_crops, split_by_class, training_batches
 from audoformer.reporting import Reporter
+from audoformer.settings import Settings
 from tests.support import image_set
 
 CPU = torch.device("cpu")
@@ -27,12 +28,10 @@ LOADERS = ["torch", "memory", pytest.param("dali", marks=needs_dali)]
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 
 
-def opened(name, paths, device="cpu", budget=0, how=GREY_LEVELS, reporter=None, **options):
-    reporter = reporter or Reporter(quiet=True)
-    loader = Loader(Decoder(name, paths, [how], torch.device(device), reporter, **options))
-    if (squares := room_to_hold(name, len(paths), how, torch.device(device), budget)) is not None:
-        loader.hold(squares, reporter)
-    return loader
+def opened(name, paths, device="cpu", budget=0, how=GREY_LEVELS, reporter=None, room=2**31):
+    settings, device = Settings(loader=name, cache_gib=room / 2**30), torch.device(device)
+    decoder = open_decoder(paths, [how], settings, device, reporter or Reporter(quiet=True))
+    return PixelSource(paths, decoder, room_to_keep(name, len(paths), how, device, budget))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -40,11 +39,11 @@ def opened(name, paths, device="cpu", budget=0, how=GREY_LEVELS, reporter=None, 
 def test_every_epoch_gives_each_image_once_with_its_own_crop(target_images, name, device):
     paths = sorted(target_images.rglob("*.jpg"))
     loader = opened(name, paths, device)
-    next(loader.load([torch.arange(3)] * 4, centre_crops(len(paths), 4)))  # a pass that is abandoned
+    next(loader.inputs([torch.arange(3)] * 4, centre_crops(len(paths), 4)))  # a pass that is abandoned
     for epoch in range(2):
         batches = training_batches(torch.arange(len(paths)), 8, 0, epoch)
         crops = random_crops(len(paths), 4, True, 0, epoch)
-        images = torch.cat(list(loader.load(batches, crops))).cpu()
+        images = torch.cat(list(loader.inputs(batches, crops))).cpu()
         assert sorted(torch.cat(batches).tolist()) == list(range(len(paths)))
         for index, image in zip(torch.cat(batches).tolist(), images, strict=True):
             top, left = crops.corners[index].tolist()
@@ -91,15 +90,15 @@ def test_every_kind_of_file_gives_the_picture_a_viewer_shows(tmp_path, name):
         image.save(tmp_path / file, **options)
     paths = [tmp_path / file for file in kinds]
     assert len(readable_in_content_order(paths, False, Reporter(quiet=True))) == len(paths)
-    (images,) = opened(name, paths).load([torch.arange(len(paths))], centre_crops(len(paths), 4))
+    (images,) = opened(name, paths).inputs([torch.arange(len(paths))], centre_crops(len(paths), 4))
     expected = torch.from_numpy(np.array(plain.resize((32, 32), Image.Resampling.BILINEAR)))[2:30, 2:30]
     for file, image in zip(kinds, images, strict=True):
         assert (image.permute(1, 2, 0) - expected).abs().max() <= 2.001, file
 
 
-def all_squares(loader, size=4):
+def all_resized(loader, size=4):
     batches = torch.arange(len(loader.sources)).split(size)
-    return torch.cat([squares.cpu()[rows] for squares, rows in loader.squares(batches)]).int()
+    return torch.cat([pixels.cpu() for pixels in loader.resized(batches)]).int()
 
 
 def assert_alike(actual, expected, grey_levels=1):
@@ -119,9 +118,9 @@ def noisy_jpegs(tmp_path):
 
 @pytest.fixture
 def finished_by_pillow(monkeypatch):
-    sizes, square = [], Preprocessing.square
+    sizes, square = [], Preprocessing.resized
     monkeypatch.setattr(
-        Preprocessing, "square", lambda how, image: sizes.append(image.size) or square(how, image)
+        Preprocessing, "resized", lambda how, image: sizes.append(image.size) or square(how, image)
     )
     return sizes
 
@@ -140,9 +139,9 @@ def finished_by_pillow(monkeypatch):
 )
 def test_dali_itself_resizes_as_each_library_does(noisy_jpegs, finished_by_pillow, how):
     how, reporter = replace(GREY_LEVELS, **how), Reporter(quiet=True)
-    actual = all_squares(opened("dali", noisy_jpegs, how=how, reporter=reporter))
+    actual = all_resized(opened("dali", noisy_jpegs, how=how, reporter=reporter))
     assert how.is_plain_resize and finished_by_pillow == [(400, 6)] and not reporter.warnings
-    expected = all_squares(opened("torch", noisy_jpegs, how=how))
+    expected = all_resized(opened("torch", noisy_jpegs, how=how))
     # On noise, the longer filters are up to four levels apart. A shift by a pixel would show in the mean.
     assert_alike(actual, expected, 1 if how.interpolation == "bilinear" else 4)
 
@@ -150,9 +149,9 @@ def test_dali_itself_resizes_as_each_library_does(noisy_jpegs, finished_by_pillo
 @needs_dali
 def test_dali_gets_no_picture_beyond_its_room(noisy_jpegs, finished_by_pillow):
     loader = opened("dali", noisy_jpegs, room=64 * 9 * 47 * 64)
-    actual = all_squares(loader)
+    actual = all_resized(loader)
     assert set(finished_by_pillow) == {(97, 201), (400, 6)} and loader.held_bytes == 64 * 9 * 47 * 64
-    assert_alike(actual, all_squares(opened("torch", noisy_jpegs)))
+    assert_alike(actual, all_resized(opened("torch", noisy_jpegs)))
 
 
 @needs_dali
@@ -170,17 +169,18 @@ def test_pillow_takes_over_where_dali_runs_out_of_memory(noisy_jpegs, monkeypatc
     monkeypatch.setattr(Pipeline, "run", failing)
     loader, expected = (
         opened("dali", noisy_jpegs, reporter=reporter),
-        all_squares(opened("torch", noisy_jpegs)),
+        all_resized(opened("torch", noisy_jpegs)),
     )
-    assert_alike(all_squares(loader, 2), expected)
+    assert_alike(all_resized(loader, 2), expected)
     tries = next(calls)
-    assert_alike(all_squares(loader, 2), expected)
+    assert_alike(all_resized(loader, 2), expected)
     assert next(calls) == tries + 1 and "Can't allocate" in reporter.warnings[0]
 
 
 def test_a_card_gets_dali_for_the_jpegs_of_any_usual_model(target_images, monkeypatch):
     monkeypatch.setattr(decoder, "dali_installed", lambda: True)
     monkeypatch.setattr(decoder, "dali_problem", lambda *_: None)
+    monkeypatch.setattr(decoder.augment, "resolve_backend", Mock())
     monkeypatch.setattr(decoder, "_dali", lambda *_: Mock())
     paths = sorted(target_images.rglob("*.jpg"))
     timms = replace(GREY_LEVELS, keep_aspect=True, interpolation="bicubic", round_crop=True)
@@ -198,14 +198,14 @@ def test_streaming_to_a_card_needs_no_shared_memory(noisy_jpegs, monkeypatch, as
     def full(*_, **__):
         raise RuntimeError("unable to allocate shared memory: No space left on device")
 
-    expected = all_squares(opened("torch", noisy_jpegs))
+    expected = all_resized(opened("torch", noisy_jpegs))
     for name in ("_share_fd_cpu_", "_share_filename_cpu_", "_new_shared"):
         monkeypatch.setattr(torch.UntypedStorage, name, full)
     monkeypatch.setattr(workers, "_WORTH_A_PROCESS", 1)
     pictures = [Image.open(path).copy() for path in noisy_jpegs]
     loader = opened("torch", dataset_items(pictures, None) if as_dataset else noisy_jpegs, "cuda:0")
     readable_in_content_order(loader.sources, False, Reporter(quiet=True))
-    assert all(torch.equal(all_squares(loader, size), expected) for size in (1, 3))
+    assert all(torch.equal(all_resized(loader, size), expected) for size in (1, 3))
 
 
 def test_larger_pictures_in_a_dataset_get_fewer_workers(monkeypatch):
@@ -227,8 +227,8 @@ def test_auto_holds_what_fits_and_streams_the_rest(target_images):
 def test_a_dali_that_disagrees_with_pillow_is_caught(monkeypatch):
     forms = [GREY_LEVELS, Preprocessing(224, (0.5,) * 3, (0.5,) * 3, 248, True, "bicubic")]
     assert decoder.dali_problem(forms, CPU) is None
-    square = Preprocessing.square
-    monkeypatch.setattr(Preprocessing, "square", lambda *given: square(*given)[..., ::-1].copy())
+    square = Preprocessing.resized
+    monkeypatch.setattr(Preprocessing, "resized", lambda *given: square(*given)[..., ::-1].copy())
     assert "differ" in decoder.dali_problem(forms, CPU)
 
 

@@ -13,6 +13,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
 import audoformer
+from audoformer.models import fingerprint
 from audoformer.models.vit_backbone import ViTBackbone
 from audoformer.reports.stored_run import StoredRun
 from tests.support import CLASSES, QUICK, predictions, weights
@@ -26,6 +27,7 @@ def counts(monkeypatch):
     monkeypatch.setattr(
         ViTBackbone, "_patch_tokens", lambda b, x: counted.update(encoded=len(x)) or first_layers(b, x)
     )
+    monkeypatch.setattr(fingerprint, "_IMAGES", 0)  # its fixed batch is not the user's
     return counted
 
 

@@ -208,7 +208,7 @@ def test_a_spreadsheets_own_columns_rows_and_form_stay(run, tab, encoding, separ
     ids=str,
 )
 def test_any_class_name_is_read_back_as_its_class(run, names, by_number):
-    from audoformer.data.checking import Reading
+    from audoformer.data.checking import ReadOptions
     from audoformer.data.given_labels import read_given_labels
 
     rename_classes(run, names)
@@ -217,7 +217,7 @@ def test_any_class_name_is_read_back_as_its_class(run, names, by_number):
     with serving(run) as server:
         tab = Tab(server.url, run)
         given = [tab.label(label=label)[0][1] for label in (1, -1, 2, 0)]
-    read = read_given_labels(run / "review.csv", names, False, Reading(), Reporter(quiet=True))
+    read = read_given_labels(run / "review.csv", names, False, ReadOptions(), Reporter(quiet=True))
     assert list(read.by_digest.values()) == [0] * by_number + [label for label in given if label >= 0]
     assert audoformer.check(run).labelled == 4 + by_number and not any(
         cell[0] in "=-" for cell in labels(run)

@@ -16,14 +16,17 @@ from PIL import Image
 
 import audoformer
 from audoformer import InputError, TrainingError
-from audoformer.data import pictures, workers
-from audoformer.data.checking import Reading, Scan
-from audoformer.data.loaders.decoder import Decoder, dali_installed
-from audoformer.data.pictures import Examiner
+from audoformer.data import single_image, workers
+from audoformer.data.checking import ImageChecker, ReadOptions
+from audoformer.data.image_set import list_data
+from audoformer.data.loaders.decoder import BatchDecoder, dali_installed
 from audoformer.data.preprocessing import Preprocessing
+from audoformer.data.reader import ImageReader
+from audoformer.data.single_image import SingleImageReader
+from audoformer.models.embedding import embed
 from audoformer.models.embedding import embedding_cache as cache_module
-from audoformer.models.embedding import encoding
 from audoformer.reporting import Reporter
+from audoformer.settings import Settings
 from tests.data.test_archives import write_parquet, write_tar, write_zip
 from tests.support import QUICK, predictions, weights, write_backbone, write_images
 
@@ -42,9 +45,9 @@ def events(monkeypatch):
             owner, name, lambda *given: done.extend([word] * count(*given)) or function(*given)
         )
 
-    note(pictures, "content_of", "read")
-    note(pictures, "decoded", "decoded")
-    note(encoding, "model_inputs", "encoded", lambda squares, rows, *_: len(rows))
+    note(single_image, "content_of", "read")
+    note(single_image, "decoded", "decoded")
+    note(embed, "model_inputs", "encoded", lambda squares, rows, *_: len(rows))
     return done
 
 
@@ -120,10 +123,10 @@ def test_other_weights_or_layers_never_meet_the_cache(adapt, photos, source_mode
 
 def test_a_killed_pass_goes_on_from_its_last_batch(adapt, photos, monkeypatch):
     unbroken, _ = adapt(photos, batch_size=8, cache_dir="off")
-    calls, embeddings = iter(range(9)), encoding.Pass.embeddings
+    calls, embeddings = iter(range(9)), embed.BatchEncoder.__call__
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(
-            encoding.Pass, "embeddings", lambda *a: embeddings(*a) if next(calls) < 3 else sys.exit()
+            embed.BatchEncoder, "__call__", lambda *a: embeddings(*a) if next(calls) < 3 else sys.exit()
         )
         adapt(photos, batch_size=8)
     resumed, counts = adapt(photos, batch_size=8, resume=True)
@@ -201,7 +204,12 @@ def test_the_batches_do_not_depend_on_the_listing(tmp_path, photos, monkeypatch,
     for path, photo in zip(paths, photos.rglob("*.jpg"), strict=True):
         Image.open(photo).save(path)
     orders = [
-        [listed[one.position] for one in Scan(listed, Reading(), Reporter(quiet=True)).pictures(Examiner())]
+        [
+            image.source
+            for image in ImageChecker(listed, ReadOptions(), Reporter(quiet=True)).good_images(
+                SingleImageReader()
+            )
+        ]
         for listed in (paths, paths[::-1])
     ]
     assert orders[0] == orders[1] and len(set(orders[0])) == 37
@@ -220,7 +228,7 @@ def test_processes_give_what_threads_do(adapt, photos, backbone, request, device
 
 @needs_linux
 def test_a_reader_that_is_killed_is_an_error(adapt, photos, forking, monkeypatch):
-    monkeypatch.setattr(pictures, "content_of", lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    monkeypatch.setattr(single_image, "content_of", lambda _: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(TrainingError, match="reads the images was killed"):
         adapt(photos)
 
@@ -241,22 +249,17 @@ os.kill(os.getpid(), 9)
 
 @pytest.mark.gpu
 def test_the_host_waits_for_no_batch_on_a_card(adapt, photos, backbone, monkeypatch):
-    batches, land = encoding.Pass.batches, encoding.Pass._land
+    batches = BatchDecoder.batches
 
-    def watched(stream, pictures):
+    def watched(*given):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            yield from batches(stream, pictures)
+            yield from batches(*given)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    def landing(stream, wait):
-        torch.cuda.set_sync_debug_mode("default" if wait else "error")
-        land(stream, wait)
-
     expected, _ = adapt(photos, guide=backbone, unknown=True)
-    monkeypatch.setattr(encoding.Pass, "batches", watched)
-    monkeypatch.setattr(encoding.Pass, "_land", landing)
+    monkeypatch.setattr(BatchDecoder, "batches", watched)
     on_card = QUICK | {"device": "cuda", "batch_size": 2, "loader": "torch"}
     run, _ = adapt(photos, guide=backbone, unknown=True, **on_card)
     rows = [
@@ -300,15 +303,13 @@ def test_a_large_jpeg_is_decoded_at_a_reduced_scale(tmp_path, monkeypatch, size,
     (exif := Image.Exif())[0x0112] = orientation
     blotches = np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8)
     Image.fromarray(blotches).resize(size).save(file := tmp_path / "a.jpg", exif=exif)
-    widths, square = [], Preprocessing.square
+    widths, square = [], Preprocessing.resized
     monkeypatch.setattr(
-        Preprocessing, "square", lambda how, image: widths.append(image.width) or square(how, image)
+        Preprocessing, "resized", lambda how, image: widths.append(image.width) or square(how, image)
     )
     slots = np.zeros((2, 3 * 256**2), np.uint8)
     for reference, slot in zip((False, True), slots, strict=True):
-        Decoder("torch", [file], [HOW], torch.device("cpu"), Reporter(), reference=reference).examiner(
-            file, slot
-        )
+        BatchDecoder([HOW], Settings(reference=reference), torch.device("cpu"), Reporter()).reader(file, slot)
     assert widths == [size[0] // scale, size[0]]
     assert np.abs(slots[0].astype(int) - slots[1]).mean() < 0.5
 
@@ -343,14 +344,14 @@ def test_a_cache_of_many_passes_holds_no_file_open(tmp_path):
 
     contents, before = [b"%032d" % at for at in range(50)], len(list(Path("/proc/self/fd").iterdir()))
     for at, content in enumerate(contents):
-        opened().add([pictures.Finding(content, content)], np.full((1, 1), at))
+        opened().add([single_image.ImageInfo(content, content)], np.full((1, 1), at))
     cache = opened()
     assert [int(cache.embedding(content)[0]) for content in contents] == list(range(50))
     assert len(list(Path("/proc/self/fd").iterdir())) < before + 10
 
 
 def test_a_guide_that_changes_the_scale_of_decoding_changes_the_cache(adapt, photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(pictures, "_LEAST_SIDE", 1)
+    monkeypatch.setattr(single_image, "_LEAST_SIDE", 1)
     adapt(photos)
     assert adapt(photos, guide=write_backbone(tmp_path / "larger", img_size=64))[1]["encoded"] == 74
 
@@ -364,3 +365,25 @@ def test_off_in_a_config_file_and_a_wrong_resume_cost_no_pass(
     with pytest.raises(InputError, match="--seed was 0"):
         audoformer.adapt(source_model, photos, run, resume=True, seed=1, epochs=0, **QUICK)
     assert not events and not embedding_cache.exists()
+
+
+@pytest.mark.parametrize("keep_pixels", [True, False])
+def test_a_sample_is_embedded_again_by_the_changed_model(source_model, photos, events, keep_pixels):
+    model, reporter = audoformer.load(source_model), Reporter(quiet=True)
+    settings = Settings(batch_size=4, precision="fp32")
+    listing = list_data(photos, model.classes, reporter)
+    reader = ImageReader(listing, [model.preprocessing], settings, torch.device("cpu"), reporter, keep_pixels)
+    (first,) = embed.embed([model], reader.batches(), settings, reporter)
+    images = reader.finish()
+    torch.testing.assert_close(
+        embed.embed([model], images.batches(), settings, reporter)[0], first[images.positions]
+    )
+
+    events.clear()
+    sample = torch.tensor([30, 2, 17, 5, 6, 0])
+    model.backbone.vit.norm.weight.data *= 2
+    (again,) = embed.embed([model], images.batches(sample), settings, reporter)
+    assert events.count("read") == (0 if keep_pixels else 6)
+    inputs = torch.stack([model.preprocess(Image.open(images.sources[at])) for at in sample])
+    torch.testing.assert_close(images.inputs(sample), inputs)
+    torch.testing.assert_close(again, model.backbone.embed(inputs))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from audoformer.data.loaders.loader import room_to_hold
+from audoformer.data.loaders.pixels import room_to_keep
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.runtime import hardware
 from audoformer.settings import Settings
@@ -49,6 +49,6 @@ def test_images_that_the_card_has_no_room_for_are_streamed(monkeypatch):
             raise torch.OutOfMemoryError
         return tensor
 
-    assert room_to_hold("auto", 6, how, card, 2**30).is_cuda
+    assert room_to_keep("auto", 6, how, card, 2**30).get(torch.arange(1)).is_cuda
     monkeypatch.setattr(torch, "empty", full)
-    assert room_to_hold("auto", 6, how, card, 2**30) is None
+    assert room_to_keep("auto", 6, how, card, 2**30) is None

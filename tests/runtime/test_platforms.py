@@ -103,5 +103,5 @@ def test_the_only_posix_calls_are_those_known_to_be_guarded():
     assert {(file.name, name) for file in files for name in posix_only(file)} == {
         ("hardware.py", "sysconf"),
         ("workers.py", "setpgrp"),
-        ("processes.py", "sched_getaffinity"),
+        ("launch.py", "sched_getaffinity"),
     }

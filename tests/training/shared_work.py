@@ -11,9 +11,9 @@ from torchvision.datasets import ImageFolder
 
 import audoformer
 from audoformer.cli import main
-from audoformer.data import pictures
+from audoformer.data import single_image
 from audoformer.data.preprocessing import Preprocessing
-from audoformer.models.embedding import encoding
+from audoformer.models.embedding import embed
 from audoformer.runtime import hardware
 from tests.runtime.test_compiling import failing_capture
 from tests.support import QUICK
@@ -31,9 +31,9 @@ def counting():
 
     with ExitStack() as stack:
         for owner, name, word, *count in (
-            (pictures, "content_of", "read"),
-            (Preprocessing, "square", "resized", picture_count),
-            (encoding, "model_inputs", "encoded", lambda squares, rows, *_: len(rows)),
+            (single_image, "content_of", "read"),
+            (Preprocessing, "resized", "resized", picture_count),
+            (embed, "model_inputs", "encoded", lambda squares, rows, *_: len(rows)),
         ):
             stack.enter_context(mock.patch.object(owner, name, noting(word, getattr(owner, name), *count)))
         yield done

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import audoformer
-from audoformer.data.loaders.decoder import Decoder
-from audoformer.data.loaders.loader import Loader
+from audoformer.data.loaders.decoder import BatchDecoder
+from audoformer.data.loaders.pixels import PixelSource
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.reporting import Reporter
 from audoformer.runs.storage import load_model
@@ -104,7 +104,7 @@ def parts(source_model, confusing_images):
     model, _ = load_model(source_model)
     preprocessing = Preprocessing(32, (0.5,) * 3, (0.5,) * 3)
     paths = sorted(confusing_images.rglob("*.jpg"))
-    return model, Loader(Decoder("torch", paths, [preprocessing], CPU, Reporter(quiet=True)))
+    return model, PixelSource(paths, BatchDecoder([preprocessing], Settings(), CPU, Reporter(quiet=True)))
 
 
 def test_cached_views_keep_to_the_budget_and_take_turns(parts):
@@ -114,7 +114,7 @@ def test_cached_views_keep_to_the_budget_and_take_turns(parts):
     feed.fill(100_000, [], Reporter(quiet=True))
     assert 90_000 < feed.cache.nbytes <= 100_000
     batch = [torch.tensor([30, 0, 1, 31])]
-    centred, shifted = (model.backbone.frozen_state(next(loader.load(batch, view))) for view in feed.views)
+    centred, shifted = (model.backbone.frozen_state(next(loader.inputs(batch, view))) for view in feed.views)
     even = (batch[0] % 2 == 0)[:, None, None, None]
     torch.testing.assert_close(next(feed.inputs(batch, None)), centred)
     torch.testing.assert_close(next(feed.inputs(batch, 0)), centred.where(even, shifted))

@@ -4,6 +4,7 @@ import io
 import mmap
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,15 +12,15 @@ from nvidia.dali import Pipeline, backend, fn, types
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from audoformer.data.pictures import LARGEST_PASSED_ON
 from audoformer.data.preprocessing import Preprocessing
+from audoformer.data.single_image import LARGEST_FOR_DALI
 from audoformer.data.sources import Content
 from audoformer.runtime.launch import usable_cores
 
 _FILTERS = {"bilinear": types.INTERP_LINEAR, "bicubic": types.INTERP_CUBIC, "lanczos": types.INTERP_LANCZOS3}
 _BATCH = 64
 _BYTES_A_PIXEL = 9  # the whole picture, in this batch and the last, and one that is being resized
-_MAX_ASPECT = 8  # well short of the strips that `Preprocessing.square` trims first
+_MAX_ASPECT = 8  # well short of the strips that `Preprocessing.resized` trims first
 _END_OF_IMAGE = b"\xff\xd9"
 
 Jpeg = tuple[np.ndarray, tuple[int, int]]
@@ -46,18 +47,18 @@ class Dali:
             and max(width * height for width, height in sizes) <= self._most_pixels
             and max(image.size) <= _MAX_ASPECT * min(image.size)
             and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-            and content.seek(-2, io.SEEK_END) + 2 <= LARGEST_PASSED_ON
+            and content.seek(-2, io.SEEK_END) + 2 <= LARGEST_FOR_DALI
             and content.read() == _END_OF_IMAGE
         )
 
-    def squares(self, jpegs: Sequence[Jpeg]) -> list[Tensor]:
+    def decode(self, jpegs: Sequence[Any]) -> dict[Preprocessing, Tensor]:
         """[N, side, side, 3] bytes for each form, from one decoding."""
         try:
             parts = [self._run(jpegs[start : start + _BATCH]) for start in range(0, len(jpegs), _BATCH)]
         except (RuntimeError, MemoryError):  # any error ends a pipeline for good
             self.release()
             raise
-        return [torch.cat(form) for form in zip(*parts, strict=True)]
+        return dict(zip(self._forms, map(torch.cat, zip(*parts, strict=True)), strict=True))
 
     def give_up(self) -> None:
         self._given_up[0] = 1

@@ -1,113 +1,175 @@
-"""From the workers' pictures to batches of squares on the device, by Pillow or by DALI."""
+"""Gather the workers' images into batches on the device. Pillow has decoded them, or DALI does so here."""
 
 import importlib.util
 import io
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageFile
 from torch import Tensor
 
-from audoformer.data.pictures import Examiner, Finding, Picture
+from audoformer.data.loaders.batches import Batch
 from audoformer.data.preprocessing import Preprocessing
+from audoformer.data.single_image import ReadImage, SingleImageReader
 from audoformer.data.sources import Member, Source
 from audoformer.data.transfer import to_device
 from audoformer.errors import InputError
 from audoformer.reporting import Reporter
+from audoformer.runtime import hardware
+from audoformer.settings import Settings
+from audoformer_kernels import augment
 
 if TYPE_CHECKING:
-    from audoformer.data.loaders.dali import Dali, Jpeg
+    from audoformer.data.loaders.dali import Dali
 
-MOST_FOR_DALI = 2**31  # pictures of 3.7 megapixels
+_MOST_BYTES_FOR_DALI = 2**31  # enough for images of 3.7 megapixels
 _TRIAL_MEAN_ERROR = 2.0  # grey levels; a wrong rotation or channel order is far above it
+# Without gradients, a card holds this many batches in the memory of one, and has fewer launches to wait for.
+_BATCHES_ON_A_CARD = 4
 
 
-class Batch(NamedTuple):
-    positions: list[int]
-    findings: list[Finding]
-    """One may have a problem that only DALI came upon. Its squares then mean nothing."""
-    squares: list[Tensor]
-    """For each form, [N, side, side, 3] bytes."""
-
-
-class Decoder:
+class BatchDecoder:
     def __init__(
         self,
-        name: str,
-        sources: Sequence[Source],
-        forms: Sequence[Preprocessing],
+        preprocessings: Sequence[Preprocessing],
+        settings: Settings,
         device: torch.device,
         reporter: Reporter,
-        room: int = MOST_FOR_DALI,
-        reference: bool = False,
+        dali_bytes: int | None = None,
     ) -> None:
-        """`name` is that of --loader. DALI's pictures in flight keep to `room` bytes."""
-        self.sources, self.forms, self.device, self.reference = sources, forms, device, reference
+        """With `dali_bytes`, DALI decodes the JPEGs for which that much memory is enough."""
+        self.preprocessings = list(dict.fromkeys(preprocessings))
+        self.device = device
+        self.reference = settings.reference
+        self._settings = settings
         self._reporter = reporter
-        self._dali: Dali | None = None
-        by_default = (
-            name == "auto" and device.type == "cuda" and _dali_serves(sources, forms, device, reporter)
-        )
-        if name == "dali" or by_default:
-            self._dali = _dali(forms, device, min(room, MOST_FOR_DALI))
+        self._dali_bytes = dali_bytes
+        self._dali = None if dali_bytes is None else _dali(self.preprocessings, device, dali_bytes)
         self.name = "dali" if self._dali else "torch"
-        self.held_bytes = min(room, MOST_FOR_DALI) if self._dali else 0
-        self.examiner = Examiner(
-            forms, passes_on=self._dali.takes if self._dali else None, reduces=not reference
+        self.held_bytes = dali_bytes or 0
+        self.reader = SingleImageReader(
+            self.preprocessings,
+            is_for_dali=self._dali.takes if self._dali else None,
+            may_reduce=not settings.reference,
         )
 
-    def ahead(self, batch_size: int) -> int:
-        """On a CPU the model has every core, so the two take turns."""
+    def for_one_model(self, preprocessing: Preprocessing) -> "BatchDecoder":
+        return BatchDecoder([preprocessing], self._settings, self.device, self._reporter, self._dali_bytes)
+
+    @property
+    def description(self) -> str:
+        """All that decides the pixels, apart from the image and the preprocessing."""
+        # A program that has set Pillow's flag gets pixels for a cut file, which is a bad file for all others.
+        return f"{self.name}, {self.reader.reduced_side}, {ImageFile.LOAD_TRUNCATED_IMAGES}"
+
+    def batch_size_for(self, count: int) -> int:
+        """The batch size that splits `count` images evenly, in a pass without gradients."""
+        largest = self._settings.batch_size
+        if self.device.type == "cuda":
+            largest *= _BATCHES_ON_A_CARD
+        return math.ceil(count / math.ceil(count / largest)) if count else 1
+
+    def images_ahead(self, batch_size: int) -> int:
+        """How many images the workers read while the model runs. On a CPU the model needs every core."""
         return 0 if self.device.type == "cpu" else 2 * batch_size
 
-    def batch(self, pictures: Iterator[Picture], size: int) -> Batch:
-        """Of the next `size` pictures, or of all that are left. The host does not wait for the copy."""
-        pinned = self.device.type == "cuda"
-        shapes = [(size, how.side, how.side, 3) for how in self.forms]
-        staged = [torch.empty(shape, dtype=torch.uint8, pin_memory=pinned) for shape in shapes]
-        batch, arrays = Batch([], [], []), [tensor.numpy() for tensor in staged]
-
-        def stage(row: int, data: np.ndarray) -> None:
-            for array, square in zip(arrays, self.examiner.squares_in(data), strict=True):
-                array[row] = square
-
-        jpegs: dict[int, Jpeg] = {}
-        for row, (position, finding, data) in enumerate(islice(pictures, size)):
-            batch.positions.append(position)
-            batch.findings.append(finding)
-            if finding.jpeg_size:
-                jpegs[row] = data.copy(), finding.jpeg_size
-            else:
-                stage(row, data)
-        try:
-            by_dali = self._dali.squares(list(jpegs.values())) if self._dali and jpegs else []
-        except (RuntimeError, MemoryError) as error:
-            by_dali, data = [], np.zeros(self.examiner.slot_bytes, np.uint8)
-            for row in jpegs:
-                again = replace(self.examiner, passes_on=None)(self.sources[batch.positions[row]], data)
-                batch.findings[row].problem = again.problem
-                stage(row, data)
-            if self._dali and not any(finding.problem for finding in batch.findings):
-                self._dali.give_up()
-                cause = " ".join(str(error).split())[:300]
-                self._reporter.warn(f"Going on without DALI, which failed ({cause}).")
-        if by_dali and len(jpegs) == len(batch.positions):
-            return batch._replace(squares=by_dali)
-        batch.squares.extend(
-            part[: len(batch.positions)].to(self.device, non_blocking=pinned) for part in staged
-        )
-        for squares, decoded in zip(batch.squares, by_dali, strict=False):
-            squares.index_copy_(0, to_device(torch.tensor(list(jpegs)), self.device), decoded)
-        return batch
+    def batches(self, images: Iterator[ReadImage], sizes: Iterable[int]) -> Iterator[Batch]:
+        """Batches of these sizes, until the images run out. The host does not wait for the copies."""
+        for size in sizes:
+            batch, jpegs = self._gather(images, size)
+            if not batch.rows and not batch.cached:
+                break
+            yield self._on_device(batch, jpegs)
 
     def release(self) -> None:
+        """Hand DALI's memory back. A later batch takes it again."""
         if self._dali:
             self._dali.release()
+
+    def _gather(self, images: Iterator[ReadImage], size: int) -> tuple[Batch, dict[int, ReadImage]]:
+        """The next batch, on the host, and the JPEGs that are still to be decoded, by their places in it."""
+        batch = Batch([], {})
+        for preprocessing in self.preprocessings:
+            shape = (size, preprocessing.side, preprocessing.side, 3)
+            is_pinned = self.device.type == "cuda"
+            batch.pixels[preprocessing] = torch.empty(shape, dtype=torch.uint8, pin_memory=is_pinned)
+        jpegs = {}
+        for image in images:
+            if not image.info.data_bytes:
+                batch.cached[image.row] = image.info
+                continue
+            if image.info.jpeg_size:
+                jpegs[len(batch.rows)] = image._replace(data=image.data.copy())
+            else:
+                self._put(batch, len(batch.rows), image.data)
+            batch.rows.append(image.row)
+            batch.infos.append(image.info)
+            if len(batch.rows) == size:
+                break
+        return batch, jpegs
+
+    def _put(self, batch: Batch, place: int, data: np.ndarray) -> None:
+        for pixels, resized in zip(batch.pixels.values(), self.reader.resized_images_in(data), strict=True):
+            pixels.numpy()[place] = resized
+
+    def _on_device(self, batch: Batch, jpegs: dict[int, ReadImage]) -> Batch:
+        by_dali = self._decode_jpegs(batch, jpegs) if jpegs else {}
+        if by_dali and len(jpegs) == len(batch.rows):
+            return replace(batch, pixels=by_dali)
+        pixels = {
+            preprocessing: on_host[: len(batch.rows)].to(self.device, non_blocking=self.device.type == "cuda")
+            for preprocessing, on_host in batch.pixels.items()
+        }
+        for preprocessing, decoded in by_dali.items():
+            pixels[preprocessing].index_copy_(0, to_device(torch.tensor(list(jpegs)), self.device), decoded)
+        return replace(batch, pixels=pixels)
+
+    def _decode_jpegs(self, batch: Batch, jpegs: dict[int, ReadImage]) -> dict[Preprocessing, Tensor]:
+        """DALI's pixels. If it fails there are none: Pillow fills the batch, and finds any bad file."""
+        assert self._dali is not None
+        try:
+            return self._dali.decode([(image.data, image.info.jpeg_size) for image in jpegs.values()])
+        except (RuntimeError, MemoryError) as error:
+            cause = " ".join(str(error).split())[:300]
+        read_by_pillow = replace(self.reader, is_for_dali=None)
+        buffer = np.zeros(self.reader.buffer_bytes, np.uint8)
+        for place, image in jpegs.items():
+            image.info.problem = read_by_pillow(image.source, buffer).problem
+            self._put(batch, place, buffer)
+        if not any(image.info.problem for image in jpegs.values()):
+            self._dali.give_up()
+            self._dali_bytes = None
+            self._reporter.warn(f"Going on without DALI, which failed ({cause}).")
+        return {}
+
+
+def open_decoder(
+    sources: Sequence[Source],
+    preprocessings: Sequence[Preprocessing],
+    settings: Settings,
+    device: torch.device,
+    reporter: Reporter,
+    shares_budget: bool = False,
+) -> BatchDecoder:
+    """The decoder that --loader asks for. If it `shares_budget` with kept images, DALI gets half."""
+    if not settings.reference:
+        with reporter.relaying_warnings():
+            augment.resolve_backend(device)
+    uses_dali = settings.loader == "dali"
+    if settings.loader == "auto" and device.type == "cuda" and _suits_dali(sources, preprocessings):
+        problem = dali_problem(preprocessings, device)
+        if problem:
+            reporter.warn(f"Not using DALI, because {problem}.")
+        uses_dali = problem is None
+    if not uses_dali:
+        return BatchDecoder(preprocessings, settings, device, reporter)
+    budget = hardware.cache_budget(settings, device) // (2 if shares_budget else 1)
+    return BatchDecoder(preprocessings, settings, device, reporter, min(budget, _MOST_BYTES_FOR_DALI))
 
 
 def dali_installed() -> bool:
@@ -119,36 +181,35 @@ def require_loader(name: str) -> None:
         raise InputError("--loader dali needs DALI, which comes with the `gpu` extra.")
 
 
-def dali_problem(forms: Sequence[Preprocessing], device: torch.device) -> str | None:
-    """Why DALI cannot be trusted on this device, if it cannot."""
+def dali_problem(preprocessings: Sequence[Preprocessing], device: torch.device) -> str | None:
+    """Why DALI cannot be trusted on this device, if it cannot. It is tried on one small JPEG."""
     blotches = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
-    Image.fromarray(blotches).resize((400, 300)).save(content := io.BytesIO(), "JPEG")
-    picture, encoded = Image.open(content), np.frombuffer(content.getvalue(), np.uint8).copy()
+    file = io.BytesIO()
+    Image.fromarray(blotches).resize((400, 300)).save(file, "JPEG")
+    image = Image.open(file)
+    jpeg = np.frombuffer(file.getvalue(), np.uint8).copy(), image.size
     try:
-        actual = [part.cpu().float() for part in _dali(forms, device, 0).squares([(encoded, picture.size)])]
+        decoded = _dali(preprocessings, device, 0).decode([jpeg])
+        by_dali = {preprocessing: pixels.cpu().float() for preprocessing, pixels in decoded.items()}
     except Exception as error:
         return f"it failed on a small case ({type(error).__name__}: {error})"
-    errors = [part - torch.tensor(how.square(picture)) for part, how in zip(actual, forms, strict=True)]
-    differ = any(error.abs().mean() > _TRIAL_MEAN_ERROR for error in errors)
-    return "its pixels differ from Pillow's" if differ else None
+    for preprocessing, pixels in by_dali.items():
+        if (pixels - torch.tensor(preprocessing.resized(image))).abs().mean() > _TRIAL_MEAN_ERROR:
+            return "its pixels differ from Pillow's"
+    return None
 
 
-def _dali_serves(
-    sources: Sequence[Source], forms: Sequence[Preprocessing], device: torch.device, reporter: Reporter
-) -> bool:
-    has_jpegs = any(
-        isinstance(source, Member)
-        or (isinstance(source, Path) and source.suffix.lower() in (".jpg", ".jpeg"))
-        for source in sources
-    )
-    if not (has_jpegs and forms and all(how.is_plain_resize for how in forms) and dali_installed()):
-        return False
-    if problem := dali_problem(forms, device):
-        reporter.warn(f"Not using DALI, because {problem}.")
-    return problem is None
+def _suits_dali(sources: Sequence[Source], preprocessings: Sequence[Preprocessing]) -> bool:
+    def may_be_jpeg(source: Source) -> bool:
+        if isinstance(source, Path):
+            return source.suffix.lower() in (".jpg", ".jpeg")
+        return isinstance(source, Member)
+
+    only_resizes = all(preprocessing.is_plain_resize for preprocessing in preprocessings)
+    return only_resizes and any(map(may_be_jpeg, sources)) and dali_installed()
 
 
-def _dali(forms: Sequence[Preprocessing], device: torch.device, room: int) -> "Dali":
+def _dali(preprocessings: Sequence[Preprocessing], device: torch.device, most_bytes: int) -> "Dali":
     from audoformer.data.loaders.dali import Dali
 
-    return Dali(forms, device, room)
+    return Dali(preprocessings, device, most_bytes)

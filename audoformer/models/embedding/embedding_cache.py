@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from audoformer.data.pictures import Finding
+from audoformer.data.single_image import ImageInfo
 from audoformer.reporting import Reporter
 
 _SUFFIX = ".embeddings"
@@ -72,12 +72,12 @@ class EmbeddingCache:
         row: np.ndarray = self._tables[table][at]
         return row if _checksum(row) == row["crc"] else None
 
-    def add(self, findings: Sequence[Finding], embeddings: np.ndarray) -> None:
+    def add(self, findings: Sequence[ImageInfo], embeddings: np.ndarray) -> None:
         if (file := self._file) is None:
             return
         rows = np.zeros(len(findings), self._row)
         rows["content"], rows["embedding"] = [found.content for found in findings], embeddings
-        rows["remarked"] = [bool(found.doubt) or found.digest != found.content for found in findings]
+        rows["remarked"] = [bool(found.warning) or found.digest != found.content for found in findings]
         rows["crc"] = list(map(_checksum, rows))
         sound = np.isfinite(embeddings).all(axis=1) & [found.problem is None for found in findings]
         try:

@@ -10,7 +10,9 @@ from audoformer.core import drift
 from audoformer.data.image_set import is_location, locations_in
 from audoformer.errors import InputError, TrainingError
 from audoformer.jobs.arguments import Data, Location, Setting
-from audoformer.jobs.classifying import Classifying
+from audoformer.jobs.machine import running
+from audoformer.jobs.predict import open_for_inference, reader_for_inference
+from audoformer.models.embedding.embed import embed
 from audoformer.models.head_update import head_outputs
 from audoformer.reporting import Reporter
 from audoformer.runs.opening import run_folder
@@ -58,11 +60,13 @@ def monitor(model: Location, data: Data, *, quiet: bool = False, **settings: Set
             f"`monitor` compares with a run's images, and {model if is_location(model) else 'the model'} "
             "is not a run folder. Adapt it first, and give that --out as --model."
         )
-    classifying = Classifying(model, chosen, reporter)
-    network = classifying.model
+    network, resolved, device = open_for_inference(model, chosen, reporter)
     earlier = reference_images(folder, network)
-    images, embeddings = classifying.rows(data, "ignored", lambda rows: rows)
-    outputs = head_outputs(network.cpu(), embeddings)
+    with reporter.showing_bars(), running(resolved):
+        reader = reader_for_inference(data, "ignored", network, resolved, device, reporter)
+        (embeddings,) = embed([network], reader.batches(), resolved, reporter)
+        images = reader.finish()
+    outputs = head_outputs(network.cpu(), embeddings[images.positions])
     if not outputs.features.isfinite().all():
         raise TrainingError("The model's output is not finite on these images. Try --precision fp32.")
 
