@@ -8,6 +8,7 @@
 enum RowType : int64_t { kFloat32, kBfloat16, kFloat16 };
 
 // Arrays are dense and row-major. A bank row's id is its label if there are labels, and otherwise its number.
+// With kAvx512Bf16, the bank must be bf16, of an even width and aligned to four bytes.
 struct KnnCall {
   const float* queries;
   const void* bank;

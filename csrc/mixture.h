@@ -11,8 +11,8 @@ namespace audoformer {
 
 constexpr int kDefaultKernels = 5;
 
-// Its value is `weight * (exp(-rate * d) - offset)`. A constant does not change the loss, so the offset is
-// whichever of 0 and 1 is nearer to a typical pair's exponential: the digits go to what varies.
+// One kernel. Its value is `weight * (exp(-rate * d) - offset)`. A constant leaves the loss alone, so the offset
+// is whichever of 0 and 1 is nearer to a typical pair's exponential. That saves fp32's digits for what varies.
 struct Gaussian {
   float rate;
   float weight;
@@ -20,7 +20,7 @@ struct Gaussian {
   float steepness;  // weight * rate
 };
 
-// No bandwidth may shrink to 0, which has another meaning.
+// The bandwidth for rows that were multiplied by `zoom`. It may not round to 0, which switches a kernel off.
 inline double zoomed(double bandwidth, double zoom) {
   return zoom < 1 && bandwidth > 0 ? std::fmax(bandwidth * zoom * zoom, 0x1p-100) : bandwidth * zoom * zoom;
 }

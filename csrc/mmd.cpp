@@ -17,8 +17,8 @@ namespace {
 // Below this many multiply-adds in the distances, waking a thread costs more than it saves.
 constexpr double kLeastParallelWork = 1 << 20;
 
-// One or all: OpenMP ends the spare threads of its pool when a team shrinks, and torch would start them
-// again.
+// Returns one thread or all of them. With any number between, OpenMP would end the spare threads of its pool,
+// and torch would have to start them again.
 int choose_threads(const MmdCall& call) {
   const double rows = call.x_rows + call.y_rows;
   return rows * rows * call.width < kLeastParallelWork ? 1 : std::max(call.threads, 1);
@@ -36,17 +36,23 @@ bool has_few_pairs(const MmdCall& call) {
   return pairs <= kMostPairs;
 }
 
+const TileKernels& choose_kernels(const MmdCall& call, const PooledRows& pooled) {
+  const bool needs_fp32 = call.instruction_set == kAvx512Bf16 && !pooled.bf16;
+  return *kernels_for(needs_fp32 ? kAvx512 : call.instruction_set);
+}
+
+// Which blocks of rows a pass is responsible for.
 enum class Share { kAll, kFirstHalf, kSecondHalf };
 
-// The gradients and the loss of its share of the blocks.
+// One pass over the tiles, which computes the gradients and the loss of its share of the blocks.
 class Pass {
  public:
-  Pass(const MmdCall& call, const TileKernels& kernels, int threads, Share share)
+  Pass(const MmdCall& call, int threads, Share share)
       : call_(call),
-        kernels_(kernels),
         need_grad_(call.grad_x || call.grad_y),
         threads_(threads),
         pooled_(call, threads),
+        kernels_(choose_kernels(call, pooled_)),
         own_{share == Share::kSecondHalf ? pooled_.blocks() / 2 : 0,
              share == Share::kFirstHalf ? pooled_.blocks() / 2 : pooled_.blocks()},
         mixture_(call, pooled_.mean_squared_distance, pooled_.zoom),
@@ -129,11 +135,11 @@ class Pass {
   }
 
   const MmdCall& call_;
-  const TileKernels& kernels_;
   const bool need_grad_;
   const int threads_;
   const PooledRows pooled_;
-  const Range own_;  // Of blocks.
+  const TileKernels& kernels_;
+  const Range own_;  // The blocks of this pass's share.
   const Mixture mixture_;
   Schedule schedule_;
   std::vector<double> block_losses_;
@@ -143,20 +149,20 @@ class Pass {
 
 // Two threads that share nothing: each centres the rows for itself, and both compute the tiles between the
 // halves. Every sum has the order that it has in one pass.
-std::vector<double> run_in_halves(const MmdCall& call, const TileKernels& kernels, int threads) {
+std::vector<double> run_in_halves(const MmdCall& call, int threads) {
   std::vector<double> terms[2];
   parallel_for(threads, 2, [&](int64_t half) {
-    terms[half] = Pass(call, kernels, 1, half ? Share::kSecondHalf : Share::kFirstHalf).run();
+    terms[half] = Pass(call, 1, half ? Share::kSecondHalf : Share::kFirstHalf).run();
   });
   terms[0].insert(terms[0].end(), terms[1].begin(), terms[1].end());
   return terms[0];
 }
 
-void run(const MmdCall& call, const TileKernels& kernels) {
+void run(const MmdCall& call) {
   const int threads = choose_threads(call);
   const std::vector<double> terms = threads > 1 && has_few_pairs(call)
-                                        ? run_in_halves(call, kernels, threads)
-                                        : Pass(call, kernels, threads, Share::kAll).run();
+                                        ? run_in_halves(call, threads)
+                                        : Pass(call, threads, Share::kAll).run();
   const double loss = std::accumulate(terms.begin(), terms.end(), 0.0);
   // Only rounding takes the biased estimate below 0.
   *call.loss = static_cast<float>(loss < 0 && !call.unbiased ? 0 : loss);
@@ -172,13 +178,12 @@ int32_t audoformer_supports(InstructionSet instruction_set) {
 }
 
 Status audoformer_mmd(const MmdCall* call) {
-  const audoformer::TileKernels* kernels = audoformer::kernels_for(call->instruction_set);
-  if (!kernels) return kUnsupportedInstructionSet;
+  if (!audoformer_supports(call->instruction_set)) return kUnsupportedInstructionSet;
   try {
     if (call->labelled) {
-      audoformer::run(audoformer::LabelGroups(*call).call(), *kernels);
+      audoformer::run(audoformer::LabelGroups(*call).call());
     } else {
-      audoformer::run(*call, *kernels);
+      audoformer::run(*call);
     }
   } catch (const std::bad_alloc&) {
     return kOutOfMemory;

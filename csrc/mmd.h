@@ -3,7 +3,9 @@
 
 #include <cstdint>
 
-enum InstructionSet : int32_t { kPortable, kAvx2, kAvx512 };
+// With kAvx512Bf16 the caller promises that every value of the rows is a bf16 number, though it may be stored
+// as a float. The kernels can then multiply in bf16, which is twice as fast, and still add in fp32.
+enum InstructionSet : int32_t { kPortable, kAvx2, kAvx512, kAvx512Bf16 };
 
 enum Status : int32_t { kDone, kOutOfMemory, kUnsupportedInstructionSet };
 
@@ -42,7 +44,7 @@ struct MmdCall {
 };
 
 extern "C" {
-// Shows a binding that it was written for another build.
+// The total size of the kernels' argument structs. Python compares it with its own, to detect a stale build.
 __attribute__((visibility("default"))) int32_t audoformer_call_size();
 __attribute__((visibility("default"))) int32_t audoformer_supports(InstructionSet instruction_set);
 __attribute__((visibility("default"))) Status audoformer_mmd(const MmdCall* call);

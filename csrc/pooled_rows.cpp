@@ -1,5 +1,8 @@
 #include "pooled_rows.h"
 
+#include <numeric>
+
+#include "bf16.h"
 #include "parallel.h"
 
 namespace audoformer {
@@ -8,10 +11,18 @@ namespace {
 constexpr int64_t kBlocksWanted = 16;
 constexpr float kZoom = 0x1p64f;
 
-// It must not depend on the number of threads, or the order of the sums would.
+// The block size fixes the order of the sums, so it must not depend on the number of threads.
 int64_t choose_block_rows(int64_t count) {
   if (count <= kLargestBlock) return round_up(count, 2 * kLine) / 2;  // See `run_in_halves`.
   return std::clamp(round_up(count / kBlocksWanted, kSmallestBlock), kSmallestBlock, kLargestBlock);
+}
+
+bool suits_bf16(const MmdCall& call, const std::vector<float>& mean, double mean_squared_distance) {
+  // With groups, the products are too small a part of the work to gain anything.
+  if (call.instruction_set != kAvx512Bf16 || call.group_starts) return false;
+  // Centred rows would no longer be bf16 numbers. With a mean this near the origin, leaving them uncentred costs
+  // the distances at most about three of fp32's 24 bits.
+  return std::inner_product(mean.begin(), mean.end(), mean.begin(), 0.0) <= 4 * mean_squared_distance;
 }
 
 double squared_norm(const float* aligned_row, int64_t padded_length) {
@@ -39,6 +50,24 @@ struct PooledRows::BlockTotals {
   double diagonal_weight;
 };
 
+Bf16Features::Bf16Features(const Matrix& features, int64_t rows, int threads)
+    : paired_columns(rows, round_up(features.length, 2) / 2), paired_rows(rows / 2, features.length) {
+  parallel_for(threads, rows / kLine, [&](int64_t line) {
+    for (int64_t row = line * kLine; row < (line + 1) * kLine; ++row) {
+      const float* values = features.row(row);
+      float* __restrict words = paired_columns.row(row);
+      for (int64_t word = 0; word < paired_columns.length; ++word) {
+        words[word] = bf16_pair(values[2 * word], values[2 * word + 1]);
+      }
+    }
+    for (int64_t row = line * kLine; row < (line + 1) * kLine; row += 2) {
+      const float *low = features.row(row), *high = features.row(row + 1);
+      float* __restrict words = paired_rows.row(row / 2);
+      for (int64_t word = 0; word < features.stride; ++word) words[word] = bf16_pair(low[word], high[word]);
+    }
+  });
+}
+
 PooledRows::PooledRows(const MmdCall& call, int threads)
     : count(call.x_rows + call.y_rows),
       padded_count(round_up(count, kLine)),
@@ -59,21 +88,30 @@ PooledRows::PooledRows(const MmdCall& call, int threads)
   }
 
   const Mean mean = mean_of_counted_rows(call, threads);
-  std::vector<BlockTotals> totals(blocks());
-  const auto fill = [&] {
-    parallel_for(threads, blocks(),
-                 [&](int64_t index) { totals[index] = fill_block(call, mean, block(index)); });
-    mean_squared_distance = diagonal_weight = 0;
-    for (const BlockTotals& total : totals) {
-      mean_squared_distance += 2 * total.squared_norms / std::max<int64_t>(mean.rows - 1, 1);
-      diagonal_weight += total.diagonal_weight;
-    }
-  };
-  fill();
+  const double distance_per_norm = 2.0 / std::max<int64_t>(mean.rows - 1, 1);
+  const BlockTotals totals = fill_blocks(call, mean, threads);
+  diagonal_weight = totals.diagonal_weight;
+  mean_squared_distance = distance_per_norm * totals.squared_norms;
+
   if (mean_squared_distance > kZoom || mean_squared_distance < 1 / kZoom) {
     zoom = mean_squared_distance > kZoom ? 1 / kZoom : kZoom;
-    fill();
+    mean_squared_distance = distance_per_norm * fill_blocks(call, mean, threads).squared_norms;
+  } else if (suits_bf16(call, mean.high, mean_squared_distance)) {
+    const std::vector<float> zeros(call.width);
+    fill_blocks(call, Mean{zeros, zeros, mean.rows}, threads);
+    bf16.emplace(features, padded_count, threads);
   }
+}
+
+PooledRows::BlockTotals PooledRows::fill_blocks(const MmdCall& call, const Mean& mean, int threads) {
+  std::vector<BlockTotals> totals(blocks());
+  parallel_for(threads, blocks(), [&](int64_t index) { totals[index] = fill_block(call, mean, block(index)); });
+  BlockTotals sum{};
+  for (const BlockTotals& total : totals) {
+    sum.squared_norms += total.squared_norms;
+    sum.diagonal_weight += total.diagonal_weight;
+  }
+  return sum;
 }
 
 PooledRows::Mean PooledRows::mean_of_counted_rows(const MmdCall& call, int threads) const {

@@ -1,6 +1,7 @@
 // The rows of x and y: pooled, sorted by group, centred and padded.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "floats.h"
@@ -25,6 +26,14 @@ struct Matrix {
   Floats values;
 };
 
+// The features as words of two bf16 values, for each of the two products that they enter.
+struct Bf16Features {
+  Bf16Features(const Matrix& features, int64_t rows, int threads);
+
+  Matrix paired_columns;  // Word (i, c) holds columns 2c and 2c + 1 of row i.
+  Matrix paired_rows;     // Word (i, c) holds column c of rows 2i and 2i + 1.
+};
+
 class PooledRows {
  public:
   PooledRows(const MmdCall& call, int threads);
@@ -44,6 +53,7 @@ class PooledRows {
   const int64_t padded_count;
   const int64_t block_rows;
   Matrix features;
+  std::optional<Bf16Features> bf16;  // If this is set, the features are not centred.
   Matrix coefficients;
   Floats squared_norms;
   double mean_squared_distance = 0;
@@ -56,6 +66,7 @@ class PooledRows {
   struct BlockTotals;
 
   Mean mean_of_counted_rows(const MmdCall& call, int threads) const;
+  BlockTotals fill_blocks(const MmdCall& call, const Mean& mean, int threads);
   BlockTotals fill_block(const MmdCall& call, const Mean& mean, Range rows);
 
   std::vector<Range> groups_;

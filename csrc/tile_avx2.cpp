@@ -14,7 +14,7 @@ constexpr int kVectors = 2;
 AUDOFORMER_END_TARGET
 
 const TileKernels* avx2_kernels() {
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &kKernels : nullptr;
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &kKernels<Fp32> : nullptr;
 }
 
 #else

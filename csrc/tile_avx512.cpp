@@ -14,7 +14,7 @@ namespace {
 #include "tile_kernels.h"
 }  // namespace
 
-const TileKernels* avx512_kernels() { return &kKernels; }
+const TileKernels* avx512_kernels() { return &kKernels<Fp32>; }
 
 #elif defined(__x86_64__)
 
@@ -24,7 +24,7 @@ namespace {
 }  // namespace
 AUDOFORMER_END_TARGET
 
-const TileKernels* avx512_kernels() { return __builtin_cpu_supports("avx512f") ? &kKernels : nullptr; }
+const TileKernels* avx512_kernels() { return __builtin_cpu_supports("avx512f") ? &kKernels<Fp32> : nullptr; }
 
 #else
 

@@ -27,6 +27,7 @@ inline void mirror(const PooledRows& pooled, const Tile& tile, float* out) {
 }
 
 // Writes the dot products of `matrix`'s rows to `out`, for at least the tile's pairs that share a group.
+template <typename Format>
 inline void dot_products(const PooledRows& pooled, const Matrix& matrix, const Tile& tile, float* out) {
   alignas(kLine * sizeof(float)) float panels[kStripColumns * kDepthChunk];
   for (int64_t start = 0; start < matrix.length; start += kDepthChunk) {
@@ -44,11 +45,11 @@ inline void dot_products(const PooledRows& pooled, const Matrix& matrix, const T
         const Range patch = rows.within({row, row + kPatchRows});
         const Range lines = pooled.partners(patch).within({row, strip.end}).widened_to(kLine).within(packed);
         if (lines.empty()) continue;
-        multiply({matrix.row(row) + start, matrix.stride, 1, panels + (lines.begin - column) * kDepthChunk,
-                  kDepthChunk * kLine, kLine,
-                  out + (row - tile.rows.begin) * tile.stride + (lines.begin - tile.columns.begin),
-                  tile.stride, depth, start > 0},
-                 patch.size(), lines.size());
+        float* target = out + (row - tile.rows.begin) * tile.stride + (lines.begin - tile.columns.begin);
+        const float* panel = panels + (lines.begin - column) * kDepthChunk;
+        multiply<Format>({matrix.row(row) + start, matrix.stride, 1, panel, kDepthChunk * kLine, kLine, target,
+                          tile.stride, depth, start > 0},
+                         patch.size(), lines.size());
       }
     }
   }
@@ -56,8 +57,8 @@ inline void dot_products(const PooledRows& pooled, const Matrix& matrix, const T
 }
 
 struct KernelValue {
-  Vector value;  // Less the mixture's typical value.
-  Vector steepness;
+  Vector value;  // k(d), minus the mixture's typical value.
+  Vector steepness;  // -k'(d)
 };
 
 // One exponential serves all five: if m = exp(t) - 1, then exp(2t) - 1 = m (m + 2).
@@ -76,8 +77,8 @@ class DoublingRates {
       sum.value += gaussians_[index].weight * less_one;
       sum.steepness += gaussians_[index].steepness * exponential;
       less_one *= less_one + 2;
-      // Squaring doubles the relative error, and adding 1 loses a small value's digits: each where it is
-      // less.
+      // Adding 1 loses the digits of a small exponential, and squaring doubles the relative error. So the wide
+      // kernels, whose exponentials are near 1, add, and the narrow ones square.
       exponential = index < kDefaultKernels / 2 ? less_one + 1 : exponential * exponential;
     }
     return sum;
@@ -107,7 +108,7 @@ class AnyRates {
 };
 
 // Turns the dot products into pulls, in place, and returns the weighted sum of the kernel's values.
-template <typename Kernel>
+template <typename Format, typename Kernel>
 double apply_kernel(const PooledRows& pooled, const Kernel kernel, Tile& tile) {
   const int64_t first = tile.columns.begin;
   const float* column_norms = pooled.squared_norms.at(first);
@@ -130,7 +131,8 @@ double apply_kernel(const PooledRows& pooled, const Kernel kernel, Tile& tile) {
       const Vector distance = (load(column_norms + column) + row_norm) - 2 * load(pulls + column);
       const KernelValue pair = kernel(at_least(distance, 0));
       const Vector weight = load(weights + column);
-      const Vector pull = weight * pair.steepness;
+      // The sums of the pulls must be those of the rounded ones, or the gradient would not cancel.
+      const Vector pull = Format::rounded(weight * pair.steepness);
       store(pulls + column, pull);
       row_loss += weight * pair.value;
       row_pull += pull;
@@ -155,17 +157,19 @@ inline void sum_columns(Tile& tile) {
   }
 }
 
+template <typename Format>
 double evaluate(const PooledRows& pooled, const Mixture& mixture, bool need_grad, Tile& tile) {
-  dot_products(pooled, pooled.features, tile, tile.pulls);
-  dot_products(pooled, pooled.coefficients, tile, tile.pair_weights);
-  const double loss = mixture.rates_double ? apply_kernel(pooled, DoublingRates(mixture), tile)
-                                           : apply_kernel(pooled, AnyRates(mixture), tile);
+  dot_products<Format>(pooled, Format::distance_operand(pooled), tile, tile.pulls);
+  dot_products<Fp32>(pooled, pooled.coefficients, tile, tile.pair_weights);
+  const double loss = mixture.rates_double ? apply_kernel<Format>(pooled, DoublingRates(mixture), tile)
+                                           : apply_kernel<Format>(pooled, AnyRates(mixture), tile);
   if (tile.rows.begin == tile.columns.begin) return loss;
   // A tile above the diagonal also stands for its mirror image.
   if (need_grad) sum_columns(tile);
   return 2 * loss;
 }
 
+template <typename Format>
 void add_pulled_rows(const PooledRows& pooled, const Tile& tile, Side side, float* sums) {
   const bool by_rows = side == Side::kRows;
   const Range own = by_rows ? tile.rows : tile.columns;
@@ -188,34 +192,41 @@ void add_pulled_rows(const PooledRows& pooled, const Tile& tile, Side side, floa
     count += !sources_of[count].empty();
   }
 
+  constexpr int64_t kPerWord = Format::kValuesPerWord;
+  const float* tile_pulls = Format::pulls_operand(tile, side);
+  const Matrix& features = Format::gradient_operand(pooled);
   for (int64_t column = 0; column < padded_width; column += kStripColumns) {
     const int64_t columns = std::min(padded_width - column, int64_t{kStripColumns});
-    for (int64_t first = others.begin; first < others.end; first += kSourceChunk) {
+    for (int64_t first = others.begin; first < others.end; first += kSourceChunk * kPerWord) {
       for (int64_t index = 0; index < count; ++index) {
-        const Range patch = patches[index], sources = sources_of[index].within({first, first + kSourceChunk});
+        const Range patch = patches[index];
+        const Range sources = sources_of[index].within({first, first + kSourceChunk * kPerWord});
         if (sources.empty()) continue;
-        const float* pulls =
-            tile.pulls + (patch.begin - own.begin) * own_step + (sources.begin - others.begin) * other_step;
-        multiply({pulls, own_step, other_step, pooled.features.row(sources.begin) + column, kLine, stride,
-                  sums + patch.begin * stride + column, stride, sources.size(), true},
-                 patch.size(), columns);
+        const int64_t first_word = sources.begin / kPerWord;
+        const int64_t words = sources.widened_to(kPerWord).size() / kPerWord;
+        const float* pulls = tile_pulls + (patch.begin - own.begin) * own_step +
+                             (first_word - others.begin / kPerWord) * other_step;
+        multiply<Format>({pulls, own_step, other_step, features.row(first_word) + column, kLine, stride,
+                          sums + patch.begin * stride + column, stride, words, true},
+                         patch.size(), columns);
       }
     }
   }
 }
 
-float dot(const float* a, const float* b, int64_t width) {
+template <typename Format>
+float dot(const float* a, const float* b, int64_t words) {
   Vector sums[2] = {};
-  int64_t column = 0;
-  for (; column + 2 * kLanes <= width; column += 2 * kLanes) {
-    sums[0] += load(a + column) * load(b + column);
-    sums[1] += load(a + column + kLanes) * load(b + column + kLanes);
+  int64_t word = 0;
+  for (; word + 2 * kLanes <= words; word += 2 * kLanes) {
+    sums[0] = Format::multiply_add(load(a + word), load(b + word), sums[0]);
+    sums[1] = Format::multiply_add(load(a + word + kLanes), load(b + word + kLanes), sums[1]);
   }
   const Vector lanes = sums[0] + sums[1];
   Quad quad{};
   for (int index = 0; index < kLanes / 4; ++index) quad += reinterpret_cast<const Quad*>(&lanes)[index];
   float total = (quad[0] + quad[1]) + (quad[2] + quad[3]);
-  for (; column < width; ++column) total += a[column] * b[column];
+  for (; word < words; ++word) total += Format::multiply(a[word], b[word]);
   return total;
 }
 
@@ -230,22 +241,25 @@ void widen(const uint16_t* halves, bool bfloat, int64_t count, float* out) {
   }
 }
 
-void cosines(const float* rows, const float* scales, int64_t count, const float* panels, int64_t columns,
-             int64_t width, float* out, float* largest) {
-  for (int64_t column = 0; column < columns; column += kStripColumns) {
-    for (int64_t start = 0; start < width; start += kDepthChunk) {
-      for (int64_t row = 0; row < count; row += kPatchRows) {
-        multiply({rows + row * width + start, width, 1, panels + column * width + start * kLine, width * kLine,
-                  kLine, out + row * kQueryStrip + column, kQueryStrip,
-                  std::min(width - start, int64_t{kDepthChunk}), start > 0},
-                 count - row, std::min(columns - column, int64_t{kStripColumns}));
+template <typename Format>
+void cosines(const ScaledRows& rows, const ScaledRows& queries, int64_t words, float* out, float* largest) {
+  for (int64_t column = 0; column < queries.count; column += kStripColumns) {
+    const int64_t columns = std::min(queries.count - column, int64_t{kStripColumns});
+    for (int64_t start = 0; start < words; start += kDepthChunk) {
+      const int64_t depth = std::min(words - start, int64_t{kDepthChunk});
+      const float* panel = queries.words + column * words + start * kLine;
+      for (int64_t row = 0; row < rows.count; row += kPatchRows) {
+        multiply<Format>({rows.words + row * words + start, words, 1, panel, words * kLine, kLine,
+                          out + row * kQueryStrip + column, kQueryStrip, depth, start > 0},
+                         rows.count - row, columns);
       }
     }
   }
-  for (int64_t column = 0; column < columns; column += kLanes) {
+  for (int64_t column = 0; column < queries.count; column += kLanes) {
+    const Vector query_scales = load(queries.scales + column);
     Vector most = broadcast(-INFINITY);
-    for (int64_t row = 0; row < count; ++row) {
-      const Vector cosine = load(out + row * kQueryStrip + column) * scales[row];
+    for (int64_t row = 0; row < rows.count; ++row) {
+      const Vector cosine = load(out + row * kQueryStrip + column) * rows.scales[row] * query_scales;
       store(out + row * kQueryStrip + column, cosine);
       most = cosine > most ? cosine : most;
     }
@@ -253,4 +267,5 @@ void cosines(const float* rows, const float* scales, int64_t count, const float*
   }
 }
 
-constexpr TileKernels kKernels{evaluate, add_pulled_rows, dot, widen, cosines};
+template <typename Format>
+constexpr TileKernels kKernels{evaluate<Format>, add_pulled_rows<Format>, dot<Format>, widen, cosines<Format>};

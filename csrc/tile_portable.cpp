@@ -14,6 +14,6 @@ constexpr int kVectors = 2;
 
 }  // namespace
 
-const TileKernels* portable_kernels() { return &kKernels; }
+const TileKernels* portable_kernels() { return &kKernels<Fp32>; }
 
 }  // namespace audoformer

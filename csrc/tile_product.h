@@ -14,11 +14,11 @@ struct Product {
   int64_t b_depth_step;
   float* c;
   int64_t c_row_step;
-  int64_t depth;
+  int64_t depth;  // The length of the sum, in words.
   bool accumulate;
 };
 
-template <int Rows, int Vectors>
+template <typename Format, int Rows, int Vectors>
 inline void multiply_patch(const Product& product, int64_t first_column) {
   const float* a = product.a;
   const float* b = product.b + first_column / kLine * product.b_line_step + first_column % kLine;
@@ -51,7 +51,9 @@ inline void multiply_patch(const Product& product, int64_t first_column) {
     for (int row = 0; row < Rows; ++row) {
       const Vector a_value = broadcast(a[k * a_depth_step + row * a_row_step]);
 #pragma GCC unroll 4
-      for (int vector = 0; vector < Vectors; ++vector) sums[row][vector] += a_value * b_values[vector];
+      for (int vector = 0; vector < Vectors; ++vector) {
+        sums[row][vector] = Format::multiply_add(a_value, b_values[vector], sums[row][vector]);
+      }
     }
   }
 
@@ -66,29 +68,30 @@ inline void multiply_patch(const Product& product, int64_t first_column) {
   }
 }
 
-template <int Rows>
+template <typename Format, int Rows>
 inline void multiply_rows(const Product& product, int64_t columns) {
   int64_t column = 0;
   for (; column + kPatchColumns <= columns; column += kPatchColumns) {
-    multiply_patch<Rows, kVectors>(product, column);
+    multiply_patch<Format, Rows, kVectors>(product, column);
   }
   if constexpr (kPatchColumns > 2 * kLine) {
     if (column + 2 * kLine <= columns) {
-      multiply_patch<Rows, 2 * kLine / kLanes>(product, column);
+      multiply_patch<Format, Rows, 2 * kLine / kLanes>(product, column);
       column += 2 * kLine;
     }
   }
   if constexpr (kPatchColumns > kLine) {
-    for (; column < columns; column += kLine) multiply_patch<Rows, kLine / kLanes>(product, column);
+    for (; column < columns; column += kLine) multiply_patch<Format, Rows, kLine / kLanes>(product, column);
   }
 }
 
-// `rows` is 2, 4, or 6 for any more, and `columns` is a multiple of kLine.
+// Computes `rows` rows of C if that is 2 or 4, and otherwise kPatchRows. `columns` is a multiple of kLine.
+template <typename Format>
 inline void multiply(const Product& product, int64_t rows, int64_t columns) {
   switch (rows) {
-    case 2: return multiply_rows<2>(product, columns);
-    case 4: return multiply_rows<4>(product, columns);
-    default: return multiply_rows<kPatchRows>(product, columns);
+    case 2: return multiply_rows<Format, 2>(product, columns);
+    case 4: return multiply_rows<Format, 4>(product, columns);
+    default: return multiply_rows<Format, kPatchRows>(product, columns);
   }
 }
 
@@ -106,7 +109,7 @@ inline void transpose_quads(const float* source, int64_t source_stride, float* t
   out[3 * out_step] = Quad{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
 }
 
-// Transposes `depth` columns of kLine rows, which makes them the B of a product.
+// Transposes `depth` columns of kLine rows into a panel, which is the layout of a product's B.
 inline void pack_panel(const float* rows, int64_t stride, int64_t depth, float* panel) {
   const int64_t whole_quads = round_down(depth, 4);
   for (int64_t k = 0; k < whole_quads; k += 4) {

@@ -11,7 +11,8 @@ inline Vector load(const float* source) {
 
 inline void store(float* target, Vector value) { std::memcpy(target, &value, sizeof value); }
 
-inline Vector broadcast(float value) { return value - Vector{}; }
+// Copies the bits with no float arithmetic, which could alter a word that holds two bf16 values.
+inline Vector broadcast(float value) { return (Vector)(bits_of(value) | VectorBits{}); }
 
 inline Vector at_least(Vector value, float floor) { return value < floor ? broadcast(floor) : value; }
 
@@ -21,12 +22,26 @@ inline double sum_of_lanes(Vector value) {
   return total;
 }
 
+// A format says what the 32-bit words in a product's operands hold. tile_avx512_bf16.cpp has the other one.
+struct Fp32 {
+  static constexpr int64_t kValuesPerWord = 1;
+
+  static float multiply(float a, float b) { return a * b; }
+  static Vector multiply_add(Vector a, Vector b, Vector sum) { return sum + a * b; }
+  static Vector rounded(Vector value) { return value; }
+
+  static const Matrix& distance_operand(const PooledRows& pooled) { return pooled.features; }
+  static const Matrix& gradient_operand(const PooledRows& pooled) { return pooled.features; }
+  static const float* pulls_operand(const Tile& tile, Side) { return tile.pulls; }
+};
+
 // exp(t) as `power * (1 + fraction)`, from which both exp(t) and exp(t) - 1 follow to full precision.
 struct Exponential {
   Vector power;
   Vector fraction;
 };
 
+// exp(t) - offset.
 inline Vector value_less(Exponential exponential, float offset) {
   return exponential.power * exponential.fraction + (exponential.power - offset);
 }

@@ -14,13 +14,15 @@ _LIBRARY_MODULE = "audoformer_kernels._cpu_kernels"
 
 # In the order of `InstructionSet` in csrc/mmd.h, slowest first.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+_AVX512_BF16 = 3  # the next of them, which is only for rows of bf16 values
 
 _OUT_OF_MEMORY = 1
 _UNSUPPORTED_INSTRUCTION_SET = 2
 
-# Each kernel's struct, which ends in the threads and the instruction set. It packs quicker than ctypes' own.
+# The layout of each kernel's argument struct, whose last two fields are the threads and the instruction set.
+# `struct` fills one more quickly than a `ctypes.Structure` does.
 _CALLS = {
-    # A group each: the rows, the labels, the pair weights, the kernels and the results.
+    # The groups are the rows, the labels, the pair weights, the kernels and the results.
     "audoformer_mmd": struct.Struct("PPqqq PPi PqPPPPi PPq PPP ii"),
     "audoformer_knn": struct.Struct("PPPPPP qqqqq ii"),
     "audoformer_crop": struct.Struct("PPPPP qq 4q 3f 3f ii"),
@@ -50,6 +52,7 @@ def runs_on(device: torch.device) -> bool:
 
 @functools.cache
 def problem() -> str | None:
+    """Why the library cannot be used, or None if it can."""
     try:
         load_library()
     except RuntimeError as error:
@@ -68,8 +71,17 @@ def instruction_set() -> str:
     return supported_instruction_sets()[-1]
 
 
-def call(kernel: str, *fields: float) -> None:
-    packed = _CALLS[kernel].pack(*fields, torch.get_num_threads(), INSTRUCTION_SETS.index(instruction_set()))
+def multiplies_in_bf16() -> bool:
+    """Whether this processor has a faster code path for bf16 rows."""
+    return instruction_set() == "avx512" and bool(load_library().audoformer_supports(_AVX512_BF16))
+
+
+def call(kernel: str, *fields: float, bf16_rows: bool = False) -> None:
+    """Runs a kernel on the `fields` of its struct. `bf16_rows` promises that the rows hold bf16 values."""
+    code_path = INSTRUCTION_SETS.index(instruction_set())
+    if bf16_rows and multiplies_in_bf16():
+        code_path = _AVX512_BF16
+    packed = _CALLS[kernel].pack(*fields, torch.get_num_threads(), code_path)
     status = getattr(load_library(), kernel)(packed)
     if status == _OUT_OF_MEMORY:
         raise MemoryError(f"no memory for {kernel}")

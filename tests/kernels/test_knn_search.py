@@ -147,6 +147,26 @@ def test_the_cpp_search_reads_every_half_precision_number(dtype):
     torch.testing.assert_close(ours, widened, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize(("queries", "width"), [(3, 70), (47, 2), (70, 258), (300, 9)])
+def test_the_cpp_search_of_bf16_rows_is_as_accurate_as_in_fp32(queries, width, offset):
+    x, bank = random_rows(queries, 101, width)
+    x[0] *= 2.0**-100
+    bank[::7] *= 2.0**100
+    bank[1::7] *= 2.0**-100
+    bank[2] = 0
+    # An offset of one value leaves the bank unaligned.
+    storage = torch.empty(offset + bank.numel(), dtype=torch.bfloat16)
+    x, bank = x.bfloat16(), storage[offset:].view_as(bank).copy_(bank)
+    x[1, 0] = bank[3, 1] = torch.inf
+    similarities, index = knn_search(x, bank, 101, backend="cpu")
+    exact = knn_search(x.double(), bank.double(), 101)[0]
+    torch.testing.assert_close(similarities, exact.float(), equal_nan=True)
+    assert (index[1] == -1).all() and (index != 3).all()
+    cosines = F.normalize(x.double(), eps=1e-300) @ F.normalize(bank.double(), eps=1e-300).T
+    torch.testing.assert_close(similarities[2:, :-1], cosines[2:].gather(1, index[2:, :-1]).float())
+
+
 @pytest.mark.parametrize("device", [TRITON_DEVICE])
 def test_tritons_tile_for_many_queries_with_ties_across_tiles(device):
     pytest.importorskip("triton")

@@ -12,9 +12,15 @@ def nearest(
     queries: Tensor, bank: Tensor, k: int, exclude: Tensor | None, labels: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """See `tiling.nearest`."""
-    queries, bank = queries.float().contiguous(), bank.contiguous()
-    similarities = queries.new_empty(queries.shape[0], k)
-    ids = torch.empty_like(similarities, dtype=torch.int64)
+    query_count = queries.shape[0]
+    bank_rows, width = bank.shape
+    bank = bank.contiguous()
+    # The bf16 code path reads the bank in place, two values at a time.
+    bf16_rows = queries.dtype == bank.dtype == torch.bfloat16 and width % 2 == 0 and bank.data_ptr() % 4 == 0
+    queries = queries.float().contiguous()
+    similarities = queries.new_empty(query_count, k)
+    ids = queries.new_empty(query_count, k, dtype=torch.int64)
     arrays = map(cpp.address, (queries, bank, exclude, labels, similarities, ids))
-    cpp.call("audoformer_knn", *arrays, queries.shape[0], *bank.shape, k, DTYPES.index(bank.dtype))
+    bank_type = DTYPES.index(bank.dtype)
+    cpp.call("audoformer_knn", *arrays, query_count, bank_rows, width, k, bank_type, bf16_rows=bf16_rows)
     return similarities, ids

@@ -7,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "bf16.h"
 #include "knn.h"
 #include "mmd.h"
 
@@ -18,12 +19,14 @@ struct Shape {
   int64_t x_rows, y_rows, width;
 };
 
+float cut_to_bf16(float value) { return audoformer::high_half(value); }
+
 // The loss, then both gradients.
 std::vector<float> run(Shape shape, Kind kind, InstructionSet instruction_set) {
   std::mt19937 random(0);
   const auto normal = [&](int64_t count) {
     std::vector<float> values(count);
-    for (float& value : values) value = std::normal_distribution<float>()(random);
+    for (float& value : values) value = cut_to_bf16(std::normal_distribution<float>()(random));
     return values;
   };
   const int64_t rows = shape.x_rows + shape.y_rows, rank = kind == kClassWeights ? 5 : 1;
@@ -85,17 +88,24 @@ std::vector<float> run(Shape shape, Kind kind, InstructionSet instruction_set) {
 // Every row of the bank, so that the ragged blocks and the rows that are copied all show.
 std::vector<float> search(Shape shape, InstructionSet instruction_set) {
   std::vector<float> queries(shape.x_rows * shape.width), bank(shape.y_rows * shape.width);
-  for (size_t index = 0; index < queries.size(); ++index) queries[index] = std::sin(index + 1.0f);
-  for (size_t index = shape.width; index < bank.size(); ++index) bank[index] = std::cos(index * 0.7f);
+  for (size_t index = 0; index < queries.size(); ++index) queries[index] = cut_to_bf16(std::sin(index + 1.0f));
+  for (size_t index = shape.width; index < bank.size(); ++index) bank[index] = cut_to_bf16(std::cos(index * 0.7f));
   std::vector<float> similarities(shape.x_rows * shape.y_rows);
   std::vector<int64_t> ids(similarities.size());
-  const KnnCall call{queries.data(), bank.data(),  nullptr,     nullptr,      similarities.data(), ids.data(),
+  KnnCall call{queries.data(), bank.data(),  nullptr,     nullptr,      similarities.data(), ids.data(),
                      shape.x_rows,   shape.y_rows, shape.width, shape.y_rows, kFloat32,            3,
                      instruction_set};
+  std::vector<uint16_t> bf16_bank(bank.size());
+  if (instruction_set == kAvx512Bf16) {
+    for (size_t index = 0; index < bank.size(); ++index) bf16_bank[index] = audoformer::bits_of(bank[index]) >> 16;
+    call.bank = bf16_bank.data();
+    call.bank_type = kBfloat16;
+  }
   if (audoformer_knn(&call) != kDone) return {NAN};
   return similarities;
 }
 
+// False if either holds a NaN, as an output that was never written does.
 bool agree(const std::vector<float>& actual, const std::vector<float>& expected) {
   return std::equal(actual.begin(), actual.end(), expected.begin(), expected.end(),
                     [](float a, float b) { return std::abs(a - b) <= 1e-3f * (1 + std::abs(b)); });
@@ -106,8 +116,9 @@ bool agree(const std::vector<float>& actual, const std::vector<float>& expected)
 int main() {
   const Shape shapes[] = {{1, 1, 1}, {0, 3, 5}, {16, 32, 16}, {20, 29, 17}, {9, 8, 261}, {101, 70, 75},
                           {120, 110, 33}};
-  for (const Shape shape : {Shape{1, 1, 1}, {3, 49, 37}, {70, 97, 261}, {790, 15, 90}}) {
-    for (const InstructionSet instruction_set : {kAvx2, kAvx512}) {
+  for (const Shape shape : {Shape{1, 1, 1}, {3, 49, 37}, {70, 97, 261}, {790, 15, 90}, {3, 49, 70}}) {
+    for (const InstructionSet instruction_set : {kAvx2, kAvx512, kAvx512Bf16}) {
+      if (instruction_set == kAvx512Bf16 && shape.width % 2) continue;
       if (!audoformer_supports(instruction_set)) continue;
       if (!agree(search(shape, instruction_set), search(shape, kPortable))) return 2;
     }
@@ -122,6 +133,11 @@ int main() {
                       static_cast<int>(shape.width));
           return 1;
         }
+      }
+      // The bf16 kernels round their gradients' coefficients, so only their loss is compared here.
+      if (audoformer_supports(kAvx512Bf16)) {
+        const std::vector<float> result = run(shape, Kind(kind), kAvx512Bf16);
+        if (!agree({result[0]}, {expected[0]}) || !agree(result, result)) return 3;
       }
     }
   }

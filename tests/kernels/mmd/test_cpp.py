@@ -66,6 +66,36 @@ def test_few_pairs_on_one_thread_and_in_halves(instruction_set, set_threads, kin
         assert_identical(torch.autograd.grad(case.loss(*rows, backend="cpu"), rows[side]), [alone[1 + side]])
 
 
+def assert_bf16_rows_are_nearly_as_accurate_as_in_fp32(case):
+    loss, *gradients = case.run(backend="cpu")
+    exact_loss, *exact_gradients = replace(case, x=case.x.double(), y=case.y.double()).run()
+    torch.testing.assert_close(loss, exact_loss.float())
+    error = torch.cat(gradients) - torch.cat(exact_gradients)
+    assert error.norm() < torch.finfo(torch.bfloat16).eps * torch.cat(exact_gradients).norm()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("n", "m", "width"), [(101, 118, 83), (31, 30, 531), (2, 3, 1)])
+def test_bf16_rows(kind, n, m, width):
+    assert_bf16_rows_are_nearly_as_accurate_as_in_fp32(make_case(kind, n, m, width, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize(("scale", "origin"), [(1.0, 100.0), (2.0**-70, 0.0), (2.0**70, 0.0)])
+def test_bf16_rows_that_must_be_centred_or_rescaled(scale, origin):
+    case = make_case("plain", dtype=torch.bfloat16, origin=origin)
+    assert_bf16_rows_are_nearly_as_accurate_as_in_fp32(replace(case, x=case.x * scale, y=case.y * scale))
+
+
+@pytest.mark.parametrize(("n", "m", "width"), [(64, 64, 131), (1500, 1103, 17)])
+def test_bf16_rows_on_any_number_of_threads(set_threads, n, m, width):
+    case = make_case("plain", n, m, width, dtype=torch.bfloat16)
+    set_threads(1)
+    alone = case.run(backend="cpu")
+    set_threads(3)
+    assert_identical(case.run(backend="cpu"), alone)
+    assert_bf16_rows_are_nearly_as_accurate_as_in_fp32(case)
+
+
 def test_labels_of_any_size_and_type():
     case = make_case("hard")
     expected = case.run(backend="cpu")
