@@ -12,6 +12,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from audoformer.runtime.launch import is_writer
 
 Item = TypeVar("Item")
+_NOT_STORED = (
+    "There were warnings about the images or their labels. They may name files, so they were shown on the "
+    "terminal and are not stored."
+)
 _CONTROL_CODES = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
@@ -21,8 +25,13 @@ def printable(text: str) -> str:
 
 
 class Reporter:
+    """Shows the progress of one job, and keeps its warnings."""
+
     def __init__(self, quiet: bool = False) -> None:
         self.warnings: list[str] = []
+        self.warnings_without_names: list[str] = []
+        """The warnings in the form that a source run stores, which holds no image's name or path."""
+        self._may_name_images = False
         self._warned: set[str] = set()
         quiet = quiet or not is_writer()
         # File and class names are users' text: none of it may be read as markup.
@@ -43,11 +52,27 @@ class Reporter:
     def say(self, message: str, style: str | None = None) -> None:
         self._console.print(printable(message), style=style, soft_wrap=True)
 
-    def warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            self.warnings.append(message)
-            self.say(f"Warning: {message}", style="yellow")
+    def warn(self, message: str, without_names: str | None = None) -> None:
+        """Show a warning, once, and keep it. `without_names` is the same warning with no image named."""
+        if message in self._warned:
+            return
+        self._warned.add(message)
+        self.warnings.append(message)
+        self.say(f"Warning: {message}", style="yellow")
+        if without_names is None:
+            without_names = _NOT_STORED if self._may_name_images else message
+        if without_names not in self.warnings_without_names:
+            self.warnings_without_names.append(without_names)
+
+    @contextmanager
+    def naming_images(self) -> Iterator[None]:
+        """Any warning within may name an image, so its text is kept out of `warnings_without_names`."""
+        before = self._may_name_images
+        self._may_name_images = True
+        try:
+            yield
+        finally:
+            self._may_name_images = before
 
     @contextmanager
     def relaying_warnings(self) -> Iterator[None]:

@@ -119,7 +119,8 @@ class ImageChecker:
 
         self._report_bad_images(problems, skip_bad)
         for warning, names in sorted(names_by_warning.items()):
-            self._reporter.warn(f"{len(names):,} images {warning}: {some_of(sorted(names), 3)}.")
+            summary = f"{len(names):,} images {warning}"
+            self._reporter.warn(f"{summary}: {some_of(sorted(names), 3)}.", without_names=f"{summary}.")
         return sorted(good)
 
     def _report_bad_images(self, problems: list[str], skip_bad: bool) -> None:
@@ -135,12 +136,12 @@ class ImageChecker:
             raise InputError(
                 f"{len(problems):,} of {total:,} images cannot be read (--skip-bad leaves them out):{lines}"
             )
+        summary = f"Skipped {len(problems):,} images that cannot be read."
         for problem in named:
-            self._reporter.warn(f"Skipped {problem}")
+            self._reporter.warn(f"Skipped {problem}", without_names=summary)
         if unnamed:
-            self._reporter.warn(
-                f"Skipped {unnamed:,} more images that cannot be read, {len(problems):,} in all."
-            )
+            rest = f"Skipped {unnamed:,} more images that cannot be read, {len(problems):,} in all."
+            self._reporter.warn(rest, without_names=summary)
 
     def _in_stored_order(self) -> list[list[int]]:
         """Groups of one row: files as they were listed, and an archive's members as it stores them."""

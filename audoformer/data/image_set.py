@@ -132,9 +132,10 @@ def list_data(
     own: list[Source]
     found_labels = None
     if locations:
-        groups = [
-            list_images(place, classes or (), reporter, column, options.processes) for place in locations
-        ]
+        with reporter.naming_images():
+            groups = [
+                list_images(place, classes or (), reporter, column, options.processes) for place in locations
+            ]
         groups = _without_repeats(groups, labels)
         own = [entry.path for group in groups for entry in group]
         found_labels = _labels_of(groups, classes, labels, reporter)
@@ -198,18 +199,23 @@ def _labels_of(
 ) -> Labels:
     """Each location's labels are read by themselves, since one may have names and another numbers."""
     entries = [entry for group in groups for entry in group]
-    if classes is None:
-        classes = source_classes(entries, reporter)
-    if use == "ignored":
-        return Labels(classes, [UNLABELLED] * len(entries))
-    return Labels(classes, [index for group in groups for index in label_indices(group, classes, reporter)])
+    with reporter.naming_images():
+        if classes is None:
+            classes = source_classes(entries, reporter)
+        if use == "ignored":
+            return Labels(classes, [UNLABELLED] * len(entries))
+        indices = [index for group in groups for index in label_indices(group, classes, reporter)]
+    return Labels(classes, indices)
 
 
 def _dataset_labels(listing: Listing, reporter: Reporter) -> Labels:
     """The labels of a `Dataset` whose items have been read."""
     column = NO_LABELS if listing.label_use == "ignored" else listing.options.label_column
     items = [item for item in listing.sources[: listing.own_count] if isinstance(item, DatasetItem)]
-    entries = dataset_entries(listing.data, [item.label for item in items], listing.classes, column, reporter)
+    with reporter.naming_images():
+        entries = dataset_entries(
+            listing.data, [item.label for item in items], listing.classes, column, reporter
+        )
     return _labels_of([entries], listing.classes, listing.label_use, reporter)
 
 

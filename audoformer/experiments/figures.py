@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from audoformer.core.caller_state import default_torch_state
 from audoformer.data.decoding import opened
 from audoformer.data.image_set import ImageSet, open_images
 from audoformer.data.loaders.decoder import open_decoder
@@ -30,6 +31,7 @@ from audoformer.settings import choose, resolve
 _COUNTS = {"grad-cam": (4, 32), "attention": (3, 32), "tsne": (3000, 20_000)}
 
 
+@default_torch_state()
 def figure(
     kind: str,
     models: Sequence[str | Path],

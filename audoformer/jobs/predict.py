@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from audoformer.core.caller_state import default_torch_state
 from audoformer.core.unknown import Detector
 from audoformer.data.checking import ReadOptions
 from audoformer.data.image_set import ImageSet, LabelUse, list_data
@@ -36,12 +37,13 @@ from audoformer.runs.predictions import (
     save_predictions,
 )
 from audoformer.runs.scores import Scores, score
-from audoformer.runtime.launch import IN_EVERY_PROCESS, is_writer
+from audoformer.runtime.launch import IN_EVERY_PROCESS, has_process_group, is_writer
 from audoformer.runtime.processes import Processes
 from audoformer.settings import Settings, given, names_for, resolve
 from audoformer.training.methods import choose
 
 
+@default_torch_state()
 def evaluate(model: Model, data: Data, *, quiet: bool = False, **settings: Setting) -> Scores:
     """Measure a model's accuracy.
 
@@ -62,6 +64,7 @@ def evaluate(model: Model, data: Data, *, quiet: bool = False, **settings: Setti
     return scores
 
 
+@default_torch_state()
 def predict(
     model: Model,
     data: Data,
@@ -101,11 +104,13 @@ def predict(
     chosen = choose(settings, None, "predict")
     _, predictions = _classify(model, data, "ignored", chosen, Reporter(quiet), top_k and int(top_k))
     rows = list(predictions)
-    if out is not None and is_writer():
+    # Without a process group, the work was not shared, so no other process is going to write it.
+    if out is not None and (is_writer() or not has_process_group()):
         save_predictions(destination, file.name, rows)
     return rows
 
 
+@default_torch_state()
 def load(model: Model, **settings: Setting) -> AudoFormer:
     """Open a model as a torch module.
 
@@ -123,6 +128,7 @@ def load(model: Model, **settings: Setting) -> AudoFormer:
     return network
 
 
+@default_torch_state()
 def export(model: Model, out: Location, *, overwrite: bool = False, **settings: Setting) -> None:
     """Write a model for use without this package.
 

@@ -21,16 +21,21 @@ def in_every_process() -> Iterator[None]:
         IN_EVERY_PROCESS.reset(token)
 
 
+def has_process_group() -> bool:
+    # The module is looked up and not imported, because the command line asks before it needs torch.
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and distributed.is_initialized())
+
+
 def is_writer() -> bool:
     """Whether this is the one process that prints and writes files."""
-    # Looked up and not imported, because the command line asks before it needs torch.
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_initialized():
-        return bool(distributed.get_rank() == 0)
-    return os.environ.get("RANK", "0") == "0"
+    if has_process_group():
+        return bool(sys.modules["torch.distributed"].get_rank() == 0)
+    return processes_in_all() == 1 or os.environ["RANK"] == "0"
 
 
 def processes_here() -> int:
+    """How many processes were started on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
@@ -41,4 +46,11 @@ def usable_cores() -> int:
 
 
 def processes_in_all() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
+    """How many processes were started to work together.
+
+    A scheduler may set `RANK` or `WORLD_SIZE` for ends of its own. They count only if the environment holds
+    all that a process needs to find the others.
+    """
+    if all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+        return int(os.environ["WORLD_SIZE"])
+    return 1

@@ -1,4 +1,5 @@
 import itertools
+import shutil
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -281,3 +282,20 @@ def test_the_holdout_takes_a_tenth_of_each_class_but_never_its_last_image():
 def test_flipping_can_be_turned_off():
     assert 30 < random_crops(100, 4, True, 0, 1).flips.sum() < 70
     assert not random_crops(100, 4, False, 0, 1).flips.any()
+
+
+def test_warnings_have_a_form_that_names_no_image(tmp_path, target_images):
+    folder = shutil.copytree(target_images, tmp_path / "images")
+    (folder / "mug/JANE_DOE.png").touch()
+    Image.fromarray(np.linspace(-3, 900, 64, dtype=np.float32).reshape(8, 8)).save(
+        folder / "mug/JOHN_DOE.tif"
+    )
+    reporter = Reporter(quiet=True)
+    open_images(folder, None, True, reporter)
+    with reporter.naming_images():
+        reporter.warn("A new warning about JIM_DOE.png.")
+    reporter.warn("A warning about the model.")
+    assert sum("_DOE" in warning for warning in reporter.warnings) == 3
+    stored = " ".join(reporter.warnings_without_names)
+    assert "_DOE" not in stored and str(tmp_path) not in stored
+    assert all(words in stored for words in ("Skipped 1", "no usual range", "not stored", "about the model"))
