@@ -22,7 +22,8 @@ class Shard(NamedTuple):
 class ShardedBatchNorm(nn.BatchNorm2d):
     """BatchNorm whose statistics are those of the whole batch, however it is padded or shared out.
 
-    Its running statistics start as a plain mean, so that a short stage does not leave their start in them.
+    Its running statistics begin as a plain mean of the batches, so that after a short run they hold nothing
+    of their initial values.
     """
 
     def forward(self, x: Tensor, shard: Shard | None = None) -> Tensor:
@@ -33,18 +34,18 @@ class ShardedBatchNorm(nn.BatchNorm2d):
         real = shard.real.to(x.dtype)[:, None, None, None]
         own_count = real.sum().reshape(1) * x.shape[2] * x.shape[3]
         sums = shard.total(torch.cat([(x * real).sum((0, 2, 3)), own_count]))
-        count, mean = sums[-1], sums[:-1] / sums[-1]
+        count = sums[-1]
+        mean = sums[:-1] / count
         centred = x - mean[:, None, None]
         variance = shard.total((centred.square() * real).sum((0, 2, 3))) / count
         assert self.running_mean is not None and self.running_var is not None
         assert self.num_batches_tracked is not None and self.momentum is not None
         with torch.no_grad():
-            share = self.num_batches_tracked.add_(1).reciprocal().clamp(min=self.momentum)
-            self.running_mean.lerp_(mean, share)
-            self.running_var.lerp_(variance * count / (count - 1), share)
-        return (
-            centred * (self.weight * (variance + self.eps).rsqrt())[:, None, None] + self.bias[:, None, None]
-        )
+            momentum = self.num_batches_tracked.add_(1).reciprocal().clamp(min=self.momentum)
+            self.running_mean.lerp_(mean, momentum)
+            self.running_var.lerp_(variance * count / (count - 1), momentum)
+        scale = self.weight * (variance + self.eps).rsqrt()
+        return centred * scale[:, None, None] + self.bias[:, None, None]
 
 
 class AuxiliaryDomainModule(nn.Module):
@@ -60,7 +61,7 @@ class AuxiliaryDomainModule(nn.Module):
         self.output = nn.Linear(256, num_classes)
 
     def forward(self, attention: Tensor, shard: Shard | None = None) -> tuple[Tensor, Tensor]:
-        """The auxiliary feature and logits."""
+        """The auxiliary features and logits: f_a and z_a in the paper."""
         x = F.relu(self.norm1(self.conv1(attention), shard))
         x = F.relu(self.norm2(self.conv2(x), shard))
         features = self.norm3(self.conv3(x), shard).mean((2, 3))

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Library = Literal["timm", "transformers", "torchvision", "vision-language", "traced"]
-""""traced" is a module that no library can build, so its operations are recorded."""
+"""A plain module that no library can build is "traced": its operations are recorded."""
 
 
 @dataclass(frozen=True)
 class Architecture:
     name: str
-    """A name in the library's registry, or a class's."""
+    """A name in the library's registry, or the name of a class."""
     arguments: dict[str, Any] = field(default_factory=dict)
-    """Where the model departs from that entry; for `transformers`, its whole config."""
+    """The arguments that differ from the registry's, a `transformers` config, or a traced module's steps."""
     library: Library = "timm"

@@ -1,4 +1,4 @@
-"""What the network needs of the part that turns images into embeddings."""
+"""The interface of a backbone, which turns a batch of images into embeddings."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,11 +11,12 @@ from audoformer.models.architecture import Architecture
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, without a copy when there is only one part."""
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 class Backbone(nn.Module, ABC):
-    """Can run in two parts, so that the state between its frozen blocks and the rest can be cached."""
+    """A backbone can run in two parts, so that the output of its frozen blocks, its state, can be cached."""
 
     embedding_width: int
     depth: int
@@ -26,9 +27,10 @@ class Backbone(nn.Module, ABC):
         self.architecture = architecture
         self.frozen_blocks = 0
         self.reference = False
+        """Whether to run the plain PyTorch code in place of every fast path."""
         self.grad_checkpoint = False
         self.unused_weights: dict[str, Tensor] = {}
-        """Those that came in its checkpoint and play no part in a prediction. An export puts them back."""
+        """Tensors from its checkpoint that play no part in a prediction. An export puts them back."""
 
     def require_blocks(self, blocks: int | None) -> None:
         if blocks is not None and blocks > self.depth:
@@ -39,24 +41,26 @@ class Backbone(nn.Module, ABC):
         """Freeze all that comes before the last `blocks` blocks. With None, or every block, nothing is."""
 
     @abstractmethod
-    def resize(self, image_size: int) -> None: ...
+    def resize(self, image_size: int) -> None:
+        """Make it take images of this size, or raise `InputError` if it cannot."""
 
     @abstractmethod
     def embed(self, inputs: Tensor, from_state: bool = False) -> Tensor:
-        """[B, embedding_width], of images or of their `frozen_state`."""
+        """The embeddings [B, embedding_width] of images or, with `from_state`, of their `frozen_state`."""
 
     @abstractmethod
-    def frozen_state(self, images: Tensor) -> Tensor: ...
+    def frozen_state(self, images: Tensor) -> Tensor:
+        """The output of the frozen blocks."""
 
     @property
     @abstractmethod
     def state_shape(self) -> tuple[int, ...] | None:
-        """Of one image's `frozen_state`, or None where there is none to cache."""
+        """The shape of one image's `frozen_state`, or None if there is none to cache."""
 
     @abstractmethod
     def training_flops(self) -> float:
-        """Of the blocks that train, forward and backward, for one image."""
+        """The floating-point operations of the trained blocks for one image, forward and backward."""
 
     @abstractmethod
     def chunks(self, inputs: Tensor, from_state: bool = False) -> tuple[Tensor, ...]:
-        """A batch in the parts that run fastest. No backbone mixes images, so their results can be joined."""
+        """Split a batch into the parts that run fastest. Their results can simply be joined."""

@@ -1,18 +1,18 @@
-"""Cut a CPU's batch so that its activations fit in memory that the process already has."""
+"""Split a batch on a CPU, so that its activations fit in memory that the process already has."""
 
 import math
 
 import torch
 from torch import Tensor
 
-_LARGEST_REUSED = (
-    32 << 20
-)  # glibc maps any larger block afresh, and every step then faults its pages in again
+# glibc gets any larger block afresh from the kernel, and every step then pays for its page faults again.
+_LARGEST_REUSED = 32 * 2**20  # bytes
+_ALLOCATION_OVERHEAD = 4096
 
 
-def in_chunks(batch: Tensor, values_an_image: int) -> tuple[Tensor, ...]:
-    """Even parts whose largest activation, of so many fp32 values an image, can reuse freed memory."""
+def in_chunks(batch: Tensor, values_per_image: int) -> tuple[Tensor, ...]:
+    """Equal parts of the batch. `values_per_image` is the size of one image's largest fp32 activation."""
     if batch.device.type != "cpu" or torch.compiler.is_compiling():
         return (batch,)
-    most = max((_LARGEST_REUSED - 4096) // (4 * values_an_image), 1)
-    return batch.tensor_split(math.ceil(len(batch) / most)) if len(batch) > most else (batch,)
+    most_images = max((_LARGEST_REUSED - _ALLOCATION_OVERHEAD) // (4 * values_per_image), 1)
+    return batch.tensor_split(math.ceil(len(batch) / most_images)) if len(batch) > most_images else (batch,)

@@ -20,6 +20,8 @@ _TINY = 1e-30
 
 
 class _Packed:
+    """A linear layer's weight in int8, with a scale for each row. Calling it applies the layer."""
+
     def __init__(self, weight: Tensor) -> None:
         self._scales = weight.abs().amax(dim=1).clamp(min=_TINY) / _LARGEST_WEIGHT
         levels = (weight / self._scales[:, None]).round_()
@@ -29,12 +31,15 @@ class _Packed:
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         rows = x.flatten(0, -2).contiguous()
-        low, high = rows.amin(dim=1, keepdim=True).clamp(max=0), rows.amax(dim=1, keepdim=True).clamp(min=0)
+        low = rows.amin(dim=1, keepdim=True).clamp(max=0)
+        high = rows.amax(dim=1, keepdim=True).clamp(min=0)
         step = ((high - low) / 254).clamp(min=_TINY)
-        # A whole number: most values after a GELU are nearly 0, and would otherwise all err the same way.
+        # The zero point is a whole number. Most values after a GELU are nearly 0, and would otherwise all be
+        # rounded the same way.
         zero = (-low / step).ceil()
         # Torch's direct conversion to uint8 takes three times as long.
         levels = (rows * step.reciprocal()).add_(zero + 0.5).to(torch.int16).to(torch.uint8)
+        # oneDNN has one scale and zero point for all tokens. It gets 1 and 0, and ours are applied below.
         out: Tensor = torch.ops.onednn.qlinear_pointwise(
             levels,
             1.0,
@@ -56,7 +61,7 @@ class _Packed:
 
 
 class Int8Linears(TorchFunctionMode):
-    """Within it, `F.linear` with one of these weights is approximate. The weights must no longer change."""
+    """Within this context, `F.linear` with one of these weights runs in int8. The weights must not change."""
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
         super().__init__()
@@ -68,14 +73,20 @@ class Int8Linears(TorchFunctionMode):
         if func is F.linear and len(args) == 3:
             x, weight, bias = args
             if weight in self._packed and x.shape[1:-1].numel() >= _FEWEST_TOKENS and not x.requires_grad:
-                packed = self._packed[weight] = self._packed[weight] or _Packed(weight)
+                packed = self._packed[weight] or _Packed(weight)
+                self._packed[weight] = packed
                 return packed(x, bias)
         if func is F.gelu and self._packed and not args[0].requires_grad:
-            return func(args[0])  # the tanh form is within 0.0005 of it, and four times as slow on a CPU
+            return func(
+                args[0]
+            )  # exact, since the tanh form is within 0.0005 and four times as slow on a CPU
         return func(*args, **kwargs or {})
 
 
 def frozen_layers_in(precision: str, backbone: nn.Module, trains: bool = True) -> AbstractContextManager[Any]:
-    """Can be entered again and again, and keeps the packed weights. Unless it `trains`, all are frozen."""
+    """A context in which the backbone's frozen layers run in int8, if that is the `precision`.
+
+    It can be entered many times, and packs each weight once. Unless `trains`, every layer counts as frozen.
+    """
     frozen = (weight for weight in backbone.parameters() if not (trains and weight.requires_grad))
     return Int8Linears(frozen) if precision == "int8" else nullcontext()

@@ -1,9 +1,9 @@
-"""Any classifier as a backbone: its own forward pass, with the head taken out."""
+"""A backbone that runs any classifier's own forward pass, and reads the embeddings out of it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, fx, nn
@@ -14,24 +14,27 @@ from audoformer.models.architecture import Architecture
 from audoformer.models.backbone import Backbone
 from audoformer.models.blocks import Blocks, find_blocks
 from audoformer.models.heap import in_chunks
-from audoformer.models.readout import embeddings
+from audoformer.models.readout import HeadLayer, embeddings
 
-# In the largest activation: 24 for EfficientNet-B0 and ConvNeXt-T, 16 for a ResNet, 12 for ViT-B.
-_VALUES_A_PIXEL = 24
+# The values in the largest activation for each input pixel: 24 for EfficientNet-B0 and ConvNeXt-T,
+# 16 for a ResNet, 12 for ViT-B.
+_VALUES_PER_PIXEL = 24
 
 
-class _ReachedError(Exception):
+class _StopForwardError(Exception):
     """Ends a forward pass at the first block that trains."""
 
 
 def probe_images(shape: Sequence[int], count: int = 2) -> Tensor:
+    """Random inputs of this shape, the same on every call."""
     return torch.randn(count, *shape, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def agree(actual: Tensor, expected: Tensor) -> bool:
-    """Up to the rounding of fp32 sums that are taken in another order."""
-    error = (actual - expected).abs().max() if actual.shape == expected.shape else torch.inf
-    return bool(error <= 1e-3 * expected.abs().max() + 1e-7)
+    """Whether two results are equal, up to the rounding of fp32 sums that are taken in another order."""
+    if actual.shape != expected.shape:
+        return False
+    return bool((actual - expected).abs().max() <= 1e-3 * expected.abs().max() + 1e-7)
 
 
 class ModuleBackbone(Backbone):
@@ -41,11 +44,10 @@ class ModuleBackbone(Backbone):
         self,
         module: nn.Module,
         architecture: Architecture,
-        heads: list[dict[str, Any]],
+        heads: list[HeadLayer],
         input_shape: tuple[int, ...],
         embedding_width: int,
     ) -> None:
-        """`heads` are as `readout` describes them."""
         super().__init__(architecture)
         self.module = module.eval()
         self.heads = heads
@@ -54,9 +56,11 @@ class ModuleBackbone(Backbone):
         self.traced_tensors: dict[str, Tensor] = {}
         """What a trace of the module needs beyond its state dict."""
         self._state_shapes: dict[int, tuple[int, ...] | None] = {0: None}
+        """`state_shape` for each number of frozen blocks that has been tried."""
 
     @property
     def _is_trace(self) -> bool:
+        """Whether the module was rebuilt from a run's trace, and so returns the embeddings itself."""
         return isinstance(self.module, fx.GraphModule) and "blocks" in self.architecture.arguments
 
     @cached_property
@@ -77,25 +81,27 @@ class ModuleBackbone(Backbone):
     def train_last(self, blocks: int | None) -> None:
         self.frozen_blocks = 0 if blocks is None else self.depth - blocks
         self.module.requires_grad_(self.frozen_blocks == 0)
-        for names in self.blocks.parameters[self.frozen_blocks :] if self.frozen_blocks else ():
-            for name in names:
-                self.module.get_parameter(name).requires_grad_(True)
+        if self.frozen_blocks:
+            for names in self.blocks.parameters[self.frozen_blocks :]:
+                for name in names:
+                    self.module.get_parameter(name).requires_grad_(True)
 
     def resize(self, image_size: int) -> None:
-        channels, old = self.input_shape[0], max(self.input_shape[1:])
-        if image_size == old:
+        old_size = max(self.input_shape[1:])
+        if image_size == old_size:
             return
         try:
             if "steps" in self.architecture.arguments:
-                raise ValueError(f"it was recorded at {old} pixels")
+                raise ValueError(f"it was recorded at {old_size} pixels")
             set_input_size = getattr(self.module, "set_input_size", None)
             if callable(set_input_size) and not getattr(self.module, "dynamic_img_size", False):
                 set_input_size(img_size=(image_size, image_size))
                 self.architecture.arguments["img_size"] = image_size
-            self.input_shape = (channels, image_size, image_size)
+            self.input_shape = (self.input_shape[0], image_size, image_size)
             with torch.no_grad():
-                if (width := self.embed(self._probe(1)).shape[1]) != self.embedding_width:
-                    raise ValueError(f"its head reads {self.embedding_width} values, and would get {width}")
+                width = self.embed(self._probe(1)).shape[1]
+            if width != self.embedding_width:
+                raise ValueError(f"its head reads {self.embedding_width} values, and would get {width}")
         except (RuntimeError, ValueError, AssertionError) as error:
             raise InputError(
                 f"This model cannot take --image-size {image_size}: {first_line(error)}"
@@ -104,31 +110,34 @@ class ModuleBackbone(Backbone):
     def training_flops(self) -> float:
         from torch.utils.flop_counter import FlopCounterMode
 
-        def counted(part: Callable[[Tensor], Tensor]) -> int:
+        def forward_flops(part: Callable[[Tensor], Tensor]) -> int:
             with torch.enable_grad(), FlopCounterMode(display=False) as counter:
                 part(self._probe(1))
             return counter.get_total_flops()
 
-        return 3.0 * (counted(self.embed) - (counted(self.frozen_state) if self.state_shape else 0))
+        frozen = forward_flops(self.frozen_state) if self.state_shape else 0
+        return 3.0 * (forward_flops(self.embed) - frozen)  # a backward pass costs two forward ones
 
     def chunks(self, inputs: Tensor, from_state: bool = False) -> tuple[Tensor, ...]:
-        if self.reference or from_state:  # from a state, each part would cost a blank image
+        if self.reference or from_state:  # from a state, each chunk would need its own blank image
             return (inputs,)
         if not inputs.is_cpu or torch.compiler.is_compiling():
             return (inputs,)
-        # Batch statistics need the whole batch, and a CPU sums them far less exactly channels last.
+        # Batch statistics need the whole batch, and a CPU sums them less exactly in channels-last order.
         if any(
             isinstance(part, nn.modules.batchnorm._BatchNorm) and part.training for part in self.modules()
         ):
             return (inputs,)
         if self._takes_channels_last:
             inputs = inputs.contiguous(memory_format=torch.channels_last)
-        return in_chunks(inputs, _VALUES_A_PIXEL * self.input_shape[1] * self.input_shape[2])
+        return in_chunks(inputs, _VALUES_PER_PIXEL * self.input_shape[1] * self.input_shape[2])
 
     @cached_property
     def _takes_channels_last(self) -> bool:
-        """It spares a CPU reordering the activations at each convolution, but a `view` of them may fail."""
-        if sum(weight.ndim == 4 for weight in self.parameters()) < 2:  # one is a patch embedding
+        """Whether the module works channels last, which is faster on a CPU but can break a `view`."""
+        if (
+            sum(weight.ndim == 4 for weight in self.parameters()) < 2
+        ):  # a single convolution is a patch embedding
             return False
         images = self._probe(2)
         with torch.no_grad(), torch.autocast("cpu", enabled=False), suppress(RuntimeError):
@@ -136,12 +145,14 @@ class ModuleBackbone(Backbone):
         return False
 
     def embed(self, inputs: Tensor, from_state: bool = False) -> Tensor:
-        heads, count = [] if self._is_trace else self.heads, inputs.shape[0]
-        with self._recomputing():
+        heads = [] if self._is_trace else self.heads
+        count = inputs.shape[0]
+        with self._checkpointing():
             if not from_state:
                 return embeddings(self.module, heads, inputs, count)
-            # One blank image goes through the frozen blocks, and the whole batch's state takes over from it.
-            with self._first_trained.register_forward_pre_hook(lambda _, given: (inputs, *given[1:])):
+            # A module cannot be entered halfway. So one blank image goes through the frozen blocks, and a
+            # hook then swaps its activations for the batch's state.
+            with self._first_trained_block.register_forward_pre_hook(lambda _, given: (inputs, *given[1:])):
                 return embeddings(self.module, heads, inputs.new_zeros(1, *self.input_shape), count)
 
     def frozen_state(self, images: Tensor) -> Tensor:
@@ -149,15 +160,15 @@ class ModuleBackbone(Backbone):
 
         def stop(_: nn.Module, given: tuple[Tensor, ...]) -> None:
             states.append(given[0])
-            raise _ReachedError
+            raise _StopForwardError
 
-        with self._first_trained.register_forward_pre_hook(stop), suppress(_ReachedError):
+        with self._first_trained_block.register_forward_pre_hook(stop), suppress(_StopForwardError):
             self.module(images)
         return states[0].contiguous()
 
     @property
     def state_shape(self) -> tuple[int, ...] | None:
-        """A probe shows whether the first trained block's input is all that the rest of the module needs."""
+        """None unless a trial shows that the first trained block's input is all that later layers need."""
         if self.frozen_blocks not in self._state_shapes:
             images = self._probe(2)
             try:
@@ -170,14 +181,15 @@ class ModuleBackbone(Backbone):
         return self._state_shapes[self.frozen_blocks]
 
     @property
-    def _first_trained(self) -> nn.Module:
+    def _first_trained_block(self) -> nn.Module:
         return self.module.get_submodule(self.blocks.names[min(self.frozen_blocks, self.depth - 1)])
 
     def _probe(self, count: int) -> Tensor:
         return probe_images(self.input_shape, count).to(next(self.parameters(), torch.empty(0)).device)
 
     @contextmanager
-    def _recomputing(self) -> Iterator[None]:
+    def _checkpointing(self) -> Iterator[None]:
+        """With --grad-checkpoint, the trained blocks recompute their activations in the backward pass."""
         wanted = self.grad_checkpoint and torch.is_grad_enabled()
         names = self.blocks.names[self.frozen_blocks :] if wanted else []
         blocks = [self.module.get_submodule(name) for name in names]

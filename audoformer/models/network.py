@@ -1,7 +1,7 @@
 """The whole model: backbone, ADM, neck and classifier."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -13,16 +13,21 @@ from audoformer.core.unknown import Detector
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.models.adm import FEATURE_WIDTH, AuxiliaryDomainModule, Shard
 from audoformer.models.backbone import Backbone, joined
+from audoformer.models.encoder import Encoder
+from audoformer.models.origin import Origin
+from audoformer.models.stored_run import RunRecord
 from audoformer.models.vit_backbone import require_vit
 
 AdmUse = Literal["never", "in passes", "always"]
-"""When the ADM runs: "in passes" spares it in training steps."""
+"""When the ADM runs. With "in passes" it runs in eval mode, and not in training steps."""
 
 
 class WeightNormLinear(nn.Module):
+    """A linear layer whose rows are each stored as a direction and a magnitude."""
+
     def __init__(self, width: int, num_classes: int) -> None:
         super().__init__()
-        # A short stage never unlearns a start larger than nn.Linear's, and the model then transfers worse.
+        # nn.Linear's small initial weights: a short run never unlearns larger ones, and transfers worse.
         self.direction = nn.Linear(width, num_classes).weight
         self.magnitude = nn.Parameter(self.direction.detach().norm(dim=1, keepdim=True))
         self.bias = nn.Parameter(torch.zeros(num_classes))
@@ -56,15 +61,16 @@ class MergedClasses(nn.Module):
         groups: dict[str, list[int]] = {}
         for row, name in enumerate(rows):
             groups.setdefault(name, []).append(row)
-        most = max(map(len, groups.values()))
-        padded = [group + group[:1] * (most - len(group)) for group in groups.values()]
+        # Repeating a row does not change the maximum, and gives every class as many rows.
+        longest = max(len(group) for group in groups.values())
+        padded = [group + [group[0]] * (longest - len(group)) for group in groups.values()]
         self.register_buffer("members", torch.tensor(padded, device="cpu"), persistent=False)
 
     def forward(self, logits: Tensor) -> Tensor:
         return logits[:, self.members].amax(dim=2)
 
 
-class AudoFormer(nn.Module):
+class AudoFormer(Encoder):
     """An image classifier. Called on a batch from `preprocess`, it gives a logit for each of `classes`."""
 
     def __init__(
@@ -75,32 +81,34 @@ class AudoFormer(nn.Module):
         neck: bool = True,
         adm: bool = False,
     ) -> None:
-        super().__init__()
-        self.preprocessing = preprocessing
+        """`rows` has the class of each of the classifier's rows. Rows of one name are one class."""
+        super().__init__(backbone, preprocessing)
         self.adm_use: AdmUse = "always" if adm else "never"
-        self.origin: dict[str, Any] | None = None
-        """For another library's classifier: what it takes to save it back."""
+        self.origin: Origin | None = None
+        """Set if the model is another library's classifier, and None if `source` trained it."""
+        self.run: RunRecord | None = None
+        """Set if the model was loaded from a run folder."""
+        self.prompts: list[str] = []
+        """The texts that its head was just made from, if it is a vision-language model."""
         self.detector: Detector | None = None
-        """Tells the images of no known class, after an adaptation that looked for them."""
-        self.inherited: dict[str, Any] = {}
-        """The settings that its run hands down to an adaptation."""
-        self.warnings: list[str] = []
-        """What had to be assumed in opening it."""
-        width = backbone.embedding_width
-        self.feature_width = FEATURE_WIDTH if neck else width
-        self.backbone = backbone
+        """Finds the images of no known class, after an adaptation with --unknown."""
+        self.feature_width = FEATURE_WIDTH if neck else backbone.embedding_width
+
         self.adm: AuxiliaryDomainModule | None
         self.register_module("adm", None)  # so that one added later has the same place in a checkpoint
         if adm:
             self.adm = self._new_adm(len(rows))
-        layers = (nn.Linear(width, FEATURE_WIDTH), nn.BatchNorm1d(FEATURE_WIDTH)) if neck else ()
-        self.neck = nn.Sequential(*layers)
+        self.neck = nn.Sequential()
+        if neck:
+            self.neck.append(nn.Linear(backbone.embedding_width, FEATURE_WIDTH))
+            self.neck.append(nn.BatchNorm1d(FEATURE_WIDTH))
         self.masks: nn.Module = nn.Identity()
-        self.classifier = (WeightNormLinear if neck else nn.Linear)(self.feature_width, len(rows))
+        linear = WeightNormLinear if neck else nn.Linear
+        self.classifier = linear(self.feature_width, len(rows))
         self._name_rows(rows)
 
     def add_adm(self, seed: int) -> None:
-        """An untrained one."""
+        """Give the model an untrained ADM."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.adm = self._new_adm(len(self.rows))
@@ -116,11 +124,11 @@ class AudoFormer(nn.Module):
 
     def keep_classes(self, names: Mapping[str, str]) -> None:
         """Keep the classes that `names` has, in its order and under its names for them."""
-        rank = {name: at for at, name in enumerate(names)}
-        kept = [
-            row for _, row in sorted((rank[name], row) for row, name in enumerate(self.rows) if name in rank)
-        ]
-        for layer in (self.classifier, *([self.adm.output] if self.adm else [])):
+        rank = {name: position for position, name in enumerate(names)}
+        kept = [row for row, name in enumerate(self.rows) if name in names]
+        kept.sort(key=lambda row: rank[self.rows[row]])
+        layers = [self.classifier, self.adm.output] if self.adm else [self.classifier]
+        for layer in layers:
             for key, weight in list(layer.named_parameters()):
                 setattr(layer, key, nn.Parameter(weight.detach()[kept]))
         self._name_rows([names[self.rows[row]] for row in kept])
@@ -144,16 +152,22 @@ class AudoFormer(nn.Module):
         return self.adm_use == "always" or (self.adm_use == "in passes" and not self.training)
 
     def encode(self, inputs: Tensor, from_state: bool, shard: Shard | None) -> Tensor:
-        """The costly part, which is compiled and shared out: the embeddings, beside any f_a and z_a."""
+        """Run the backbone and the ADM: the costly part, which is compiled and split among processes.
+
+        The result is one tensor for `head`: the embeddings and, if the ADM runs, its features and logits.
+        """
         chunks = self.backbone.chunks(inputs, from_state)
         if not self.runs_adm:
             return joined([self.backbone.embed(chunk, from_state) for chunk in chunks]).float()
         assert self.adm is not None
         parts = [self.backbone(chunk, from_state) for chunk in chunks]
-        embeddings, attention = joined([part[0] for part in parts]), joined([part[1] for part in parts])
-        return torch.cat([part.float() for part in (embeddings, *self.adm(attention, shard))], dim=1)
+        embeddings = joined([part[0] for part in parts])
+        attention = joined([part[1] for part in parts])
+        aux_features, aux_logits = self.adm(attention, shard)
+        return torch.cat([embeddings.float(), aux_features.float(), aux_logits.float()], dim=1)
 
     def head(self, encoded: Tensor) -> Outputs:
+        """Finish the forward pass from what `encode` returned."""
         if not self.runs_adm:
             return Outputs(*self.classify(encoded), None, None, encoded)
         embeddings, aux_features, aux_logits = encoded.split(
@@ -162,6 +176,6 @@ class AudoFormer(nn.Module):
         return Outputs(*self.classify(embeddings), aux_features, self.merge(aux_logits), embeddings)
 
     def classify(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
-        """f and z."""
+        """The features after the neck, and the logits: f and z in the paper."""
         features = self.neck(embeddings)
         return features, self.merge(self.classifier(self.masks(features)))

@@ -1,4 +1,8 @@
-"""The tuned path: a timm ViT that can also return the moving average of its blocks' attention."""
+"""A backbone for timm's plain ViTs, which runs their blocks itself.
+
+That lets it skip work that the head never reads, and return the paper's global attention for the ADM: an
+exponential moving average of the attention outputs of the later blocks.
+"""
 
 from dataclasses import replace
 from typing import Any, cast
@@ -25,6 +29,7 @@ POOLINGS = {"timm": 1, "class": 1, "class+distillation": 2, "class+patches": 2}
 
 
 def require_vit(backbone: Backbone, what: str) -> "ViTBackbone":
+    """The backbone, if it is a ViT. `what` names the feature that needs one."""
     if not isinstance(backbone, ViTBackbone):
         raise InputError(
             f"{what} reads the attention of a plain ViT, DeiT or DINOv2, "
@@ -34,14 +39,14 @@ def require_vit(backbone: Backbone, what: str) -> "ViTBackbone":
 
 
 def _attention_branch(block: Any, x: Tensor) -> Tensor:
-    attention, x = block.attn, block.norm1(x)
-    branch: Tensor = block.ls1(
-        attend_by_products(attention, x) if products_are_faster(attention, x) else attention(x)
-    )
+    """What the block's attention adds to the tokens."""
+    x = block.norm1(x)
+    attended = attend_by_products(block.attn, x) if products_are_faster(block.attn, x) else block.attn(x)
+    branch: Tensor = block.ls1(attended)
     return branch
 
 
-def _through(block: Any, x: Tensor) -> Tensor:
+def _run_block(block: Any, x: Tensor) -> Tensor:
     if not products_are_faster(block.attn, x):
         return cast(Tensor, block(x))
     x = x + _attention_branch(block, x)
@@ -49,7 +54,7 @@ def _through(block: Any, x: Tensor) -> Tensor:
 
 
 class ViTBackbone(Backbone):
-    """Its frozen state is [B, parts, tokens, width]: the tokens and, for an ADM, the attention so far."""
+    """Its frozen state is [B, 1 or 2, tokens, width]: the tokens and, for an ADM, the attention so far."""
 
     def __init__(
         self, vit: Any, architecture: Architecture, attention_decay: float, pooling: str = "timm"
@@ -63,6 +68,7 @@ class ViTBackbone(Backbone):
         self.grid: int = vit.patch_embed.grid_size[0]
         """Patches along a side of the input."""
         self.first_captured = self.depth // 3
+        """The first block whose attention enters the average."""
         self.antialias = True
         """Whether its library smooths the position embeddings when it resizes them."""
         self.keeps_attention = True
@@ -78,8 +84,10 @@ class ViTBackbone(Backbone):
 
     @property
     def state_shape(self) -> tuple[int, ...] | None:
-        parts = 1 + (self.keeps_attention and self.frozen_blocks > self.first_captured)
-        return (parts, self.positions, self.width) if self.frozen_blocks else None
+        if not self.frozen_blocks:
+            return None
+        has_attention = self.keeps_attention and self.frozen_blocks > self.first_captured
+        return (2 if has_attention else 1, self.positions, self.width)
 
     def resize(self, image_size: int) -> None:
         vit = self.vit
@@ -115,6 +123,7 @@ class ViTBackbone(Backbone):
             module.requires_grad_(True)
 
     def training_flops(self) -> float:
+        # For each weight and token: a multiplication and an addition, once forward and twice backward.
         return 6.0 * self.positions * sum(w.numel() for w in self.parameters() if w.requires_grad)
 
     def chunks(self, inputs: Tensor, from_state: bool = False) -> tuple[Tensor, ...]:
@@ -124,18 +133,18 @@ class ViTBackbone(Backbone):
     def forward(self, inputs: Tensor, from_state: bool = False) -> tuple[Tensor, Tensor]:
         """The pooled token [B, width] and the global attention [B, width, H, W], of images or a state."""
         if from_state:
-            x, acc = inputs[:, 0], inputs[:, 1] if inputs.shape[1] > 1 else None
+            average = inputs[:, 1] if inputs.shape[1] > 1 else None
+            x, average = self._blocks(inputs[:, 0], average, self.frozen_blocks, self.depth)
         else:
-            x, acc = self._patch_tokens(inputs), None
-        x, acc = self._blocks(x, acc, self.frozen_blocks if from_state else 0, self.depth)
-        assert acc is not None
-        attention = acc[:, self.vit.num_prefix_tokens :] / (
-            1 - self.decay ** (self.depth - self.first_captured)
-        )
+            x, average = self._blocks(self._patch_tokens(inputs), None, 0, self.depth)
+        assert average is not None
+        # The average starts from zeros, so it is divided by the sum of its weights, as in Adam.
+        total_weight = 1 - self.decay ** (self.depth - self.first_captured)
+        attention = average[:, self.vit.num_prefix_tokens :] / total_weight
         return self._pool(x), attention.unflatten(1, (self.grid, self.grid)).permute(0, 3, 1, 2)
 
     def embed(self, inputs: Tensor, from_state: bool = False) -> Tensor:
-        """The pooled token alone, which spares the capture and nearly all of the last block."""
+        """The pooled token alone. This needs no attention average, and skips most of the last block."""
         x = inputs[:, 0] if from_state else self._patch_tokens(inputs)
         for index in range(self.frozen_blocks if from_state else 0, self.depth):
             block = self.vit.blocks[index]
@@ -144,22 +153,23 @@ class ViTBackbone(Backbone):
                 x = x[:, :count] + block.ls1(attend_from_prefix(block.attn, block.norm1(x), count))
                 x = x + block.ls2(block.mlp(block.norm2(x)))
             elif self._recomputes(index):
-                x = checkpoint(_through, block, x, use_reentrant=False)
+                x = checkpoint(_run_block, block, x, use_reentrant=False)
             else:
-                x = _through(block, x)
+                x = _run_block(block, x)
         return self._pool(x)
 
     def frozen_state(self, images: Tensor) -> Tensor:
         if not self.keeps_attention:
             tokens = self._patch_tokens(images)
             for block in self.vit.blocks[: self.frozen_blocks]:
-                tokens = _through(block, tokens)
+                tokens = _run_block(block, tokens)
             return tokens[:, None]
-        x, acc = self._blocks(self._patch_tokens(images), None, 0, self.frozen_blocks)
-        return torch.stack([x] if acc is None else [x, acc], dim=1)
+        x, average = self._blocks(self._patch_tokens(images), None, 0, self.frozen_blocks)
+        return torch.stack([x] if average is None else [x, average], dim=1)
 
     @property
     def _reads_prefix_only(self) -> bool:
+        """Whether the head reads only the tokens before the patches, such as the class token."""
         return self.vit.global_pool == "token" and self.pooling != "class+patches" and not self.reference
 
     def _recomputes(self, index: int) -> bool:
@@ -178,28 +188,33 @@ class ViTBackbone(Backbone):
         x: Tensor = self.vit.norm_pre(self.vit._pos_embed(self.vit.patch_embed(images)))
         return x
 
-    def _blocks(self, x: Tensor, acc: Tensor | None, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
+    def _blocks(
+        self, x: Tensor, average: Tensor | None, start: int, stop: int
+    ) -> tuple[Tensor, Tensor | None]:
         for index in range(start, stop):
             if self._recomputes(index):
-                x, acc = checkpoint(self._block, x, acc, index, use_reentrant=False)
+                x, average = checkpoint(self._block, x, average, index, use_reentrant=False)
             else:
-                x, acc = self._block(x, acc, index)
-        return x, acc
+                x, average = self._block(x, average, index)
+        return x, average
 
-    def _block(self, x: Tensor, acc: Tensor | None, index: int) -> tuple[Tensor, Tensor | None]:
+    def _block(self, x: Tensor, average: Tensor | None, index: int) -> tuple[Tensor, Tensor | None]:
+        """Run one block, and add its attention to the average."""
         block = self.vit.blocks[index]
         if index < self.first_captured:
-            return _through(block, x), acc
+            return _run_block(block, x), average
         branch = _attention_branch(block, x)
-        acc = torch.zeros_like(x) if acc is None else acc
+        average = torch.zeros_like(x) if average is None else average
         norm = block.norm2
         # Nothing reads the patches after the last block, so its MLP can skip them.
-        short = index == self.depth - 1 and index >= self.frozen_blocks and self._reads_prefix_only
-        if isinstance(norm, nn.LayerNorm) and not short and not self.reference:
-            x, acc, normed = add_ema_norm(x, branch, acc, norm.weight, norm.bias, self.decay, norm.eps)
+        skips_patches = index == self.depth - 1 and index >= self.frozen_blocks and self._reads_prefix_only
+        if isinstance(norm, nn.LayerNorm) and not skips_patches and not self.reference:
+            x, average, normed = add_ema_norm(
+                x, branch, average, norm.weight, norm.bias, self.decay, norm.eps
+            )
         else:
-            kept = self.vit.num_prefix_tokens if short else None
-            acc = self.decay * acc + (1 - self.decay) * branch.to(acc.dtype)
+            kept = self.vit.num_prefix_tokens if skips_patches else None
+            average = self.decay * average + (1 - self.decay) * branch.to(average.dtype)
             x = x[:, :kept] + branch[:, :kept]
             normed = norm(x)
-        return x + block.ls2(block.mlp(normed)), acc
+        return x + block.ls2(block.mlp(normed)), average

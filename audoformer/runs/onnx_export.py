@@ -1,20 +1,24 @@
-"""A model as ONNX, which onnxruntime has been seen to run."""
+"""Convert a model to ONNX, and check with onnxruntime that it gives the same logits."""
 
 import json
 import logging
 import warnings
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError, TrainingError
 from audoformer.models.module_backbone import probe_images
 from audoformer.models.network import AudoFormer
 
 _METADATA_VERSION = 1
-_ONNX_BYTES = 2**31  # a protobuf's limit
+_LARGEST_FILE = 2**31  # bytes, which is protobuf's limit
 
 
 def onnx_bytes(model: AudoFormer) -> bytes:
+    """The content of an ONNX file for any batch size, with the classes and the preprocessing as metadata."""
     try:
         import onnxruntime
         import onnxscript  # noqa: F401
@@ -22,16 +26,28 @@ def onnx_bytes(model: AudoFormer) -> bytes:
         raise InputError(
             "ONNX export needs the `onnx` extra, or `pip install onnxscript onnxruntime`."
         ) from error
-    if sum(weight.nbytes for weight in model.backbone.parameters()) >= _ONNX_BYTES:
+    if sum(weight.nbytes for weight in model.backbone.parameters()) >= _LARGEST_FILE:
         raise InputError("This model is above the 2 GiB that one ONNX file can hold.")
-    how = model.preprocessing
+
     model.backbone.reference = True  # the plain blocks, which ONNX runtimes know how to fuse
-    images = probe_images(how.input_shape, 3)
+    images = probe_images(model.preprocessing.input_shape, 3)
+    content = _convert(model, images[:2])
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    for batch in (images[:1], images):  # other sizes than the one that was traced
+        with torch.no_grad():
+            expected = model(batch)
+        actual = torch.from_numpy(session.run(None, {"images": batch.numpy()})[0])
+        if not torch.allclose(actual, expected, rtol=1e-3, atol=1e-3):
+            raise TrainingError("onnxruntime does not give the model's logits, so nothing was written.")
+    return content
+
+
+def _convert(model: AudoFormer, images: Tensor) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):  # the exporter's, about its own internals
+    with warnings.catch_warnings(action="ignore"):  # the exporter warns about its own internals
         program = torch.onnx.export(
             model,
-            (images[:2],),
+            (images,),
             input_names=["images"],
             output_names=["logits"],
             dynamic_shapes=({0: "batch"},),
@@ -39,33 +55,28 @@ def onnx_bytes(model: AudoFormer) -> bytes:
             verbose=False,
         )
     assert program is not None
+    # The exporter's notes include stack traces, and so the user's paths.
     program.model.graph.metadata_props.clear()
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # the exporter's notes, with the user's paths in their stack traces
-    preprocessing = {
-        "resize": "shorter side" if how.keep_aspect else "both sides",
-        "resize_to": how.side,
-        "interpolation": how.interpolation,
-        "centre_crop": how.image_size,
-        "scale": 1 / 255,
-        "mean": how.mean,
-        "std": how.std,
-        "layout": "NCHW, RGB" if len(how.mean) == 3 else "NCHW, grey",
-    }
-    if how.library:
-        preprocessing = {"resize": "by a library", "library": json.loads(how.library), "layout": "NCHW"}
+        node.metadata_props.clear()
     program.model.metadata_props.update(
         format_version=str(_METADATA_VERSION),
         class_names=json.dumps(model.classes),
-        preprocessing=json.dumps(preprocessing),
+        preprocessing=json.dumps(_as_metadata(model.preprocessing)),
     )
-    content = program.model_proto.SerializeToString()
+    return bytes(program.model_proto.SerializeToString())
 
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    for batch in (images[:1], images):
-        with torch.no_grad():
-            expected = model(batch)
-        actual = torch.from_numpy(session.run(None, {"images": batch.numpy()})[0])
-        if not torch.allclose(actual, expected, rtol=1e-3, atol=1e-3):
-            raise TrainingError("onnxruntime does not give the model's logits, so nothing was written.")
-    return bytes(content)
+
+def _as_metadata(preprocessing: Preprocessing) -> dict[str, Any]:
+    if preprocessing.library:
+        return {"resize": "by a library", "library": json.loads(preprocessing.library), "layout": "NCHW"}
+    return {
+        "resize": "shorter side" if preprocessing.keep_aspect else "both sides",
+        "resize_to": preprocessing.side,
+        "interpolation": preprocessing.interpolation,
+        "centre_crop": preprocessing.image_size,
+        "scale": 1 / 255,
+        "mean": preprocessing.mean,
+        "std": preprocessing.std,
+        "layout": "NCHW, RGB" if len(preprocessing.mean) == 3 else "NCHW, grey",
+    }

@@ -12,182 +12,242 @@ from audoformer.data.class_files import read_class_names
 from audoformer.data.image_set import is_location
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError
-from audoformer.models.backbone import Backbone
+from audoformer.models.encoder import Encoder
+from audoformer.models.libraries import other_formats
 from audoformer.models.libraries.classifier import Classifier
+from audoformer.models.libraries.dispatch import open_classifier
 from audoformer.models.libraries.guides import reads_text
-from audoformer.models.libraries.libraries import open_classifier
-from audoformer.models.libraries.live_modules import bare, copy_of
-from audoformer.models.libraries.model_files import ADAPTER_CONFIG, loading
+from audoformer.models.libraries.live_modules import copy_of, unwrapped
+from audoformer.models.libraries.model_files import ADAPTER_CONFIG, ModelFiles, loading
 from audoformer.models.libraries.splitting import as_backbone, as_model
 from audoformer.models.network import AudoFormer
+from audoformer.models.stored_run import RunRecord
 from audoformer.models.vit_backbone import ViTBackbone, require_vit
 from audoformer.runs.storage import CONFIG, holds_our_model, load_model
 from audoformer.settings import INHERITED, Settings, numbers, resolve
 
-
-class Pretrained(NamedTuple):
-    """A backbone for the source stage, and the settings with what it decides."""
-
-    backbone: Backbone
-    preprocessing: Preprocessing
-    settings: Settings
-    warnings: list[str]
-
-    def with_heads(self, classes: Sequence[str]) -> AudoFormer:
-        """Under an untrained neck, classifier and, if the settings want one, ADM."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.settings.seed)
-            # An ADM is drawn even if it is then dropped, so that an ablation starts from the same head.
-            model = AudoFormer(
-                self.backbone, self.preprocessing, classes, adm=isinstance(self.backbone, ViTBackbone)
-            )
-        if not self.settings.adm:
-            model.adm, model.adm_use = None, "never"
-        model.warnings = self.warnings
-        return model
+_CPU = torch.device("cpu")
 
 
 def open_model(
-    model: Any, chosen: Mapping[str, Any], replaced: Mapping[str, Tensor] | None = None
+    model: Any,
+    chosen: Mapping[str, Any],
+    replaced: Mapping[str, Tensor] | None = None,
+    device: torch.device = _CPU,
 ) -> tuple[AudoFormer, Settings]:
-    """The model, at the chosen size and with the chosen classes, and the settings with what it hands down."""
-    if ours := _our_model(model, replaced):
-        _require_prompted_guide(chosen)
-        return _as_chosen(*ours, chosen)
+    """Open a classifier on the CPU, with the chosen classes and preprocessing.
+
+    Args:
+        chosen: the settings that the user gave.
+        replaced: weights that take the place of a run's stored ones.
+        device: where a vision-language model's text tower runs.
+
+    Returns:
+        The model, and the full settings, some of which the model decides.
+    """
+    ours = _open_our_model(model, replaced)
+    if ours is not None:
+        _refuse_unused_prompt(chosen)
+        return ours, _apply_chosen(ours, chosen)
+
     settings = resolve(chosen)
     with loading(f"the model '{model}'" if is_location(model) else "the model"):
-        classifier = open_classifier(model, chosen.get("backbone"), chosen, zero_shot=True)
-        network = as_model(classifier, settings.attention_decay, chosen.get("image_size"))
-    _resize(network, chosen)
-    network.warnings = network.warnings + _guess(classifier, network.preprocessing, chosen)
+        classifier = open_classifier(model, chosen.get("backbone"), chosen, text_device=device)
+        has_class_file = settings.classes is not None
+        network = as_model(classifier, settings.attention_decay, chosen.get("image_size"), has_class_file)
+    _apply_resize(network, chosen.get("resize"))
+    network.warnings += _preprocessing_warnings(classifier, network.preprocessing, chosen)
     if classifier.architecture.library != "vision-language":
-        _require_prompted_guide(chosen)
-        _narrow(network, settings)
+        _refuse_unused_prompt(chosen)
+        _keep_classes(network, settings.classes)
     elif settings.prompt and settings.guide and not reads_text(settings.guide):
-        settings = replace(settings, prompt=None)  # it is in the head now, and the guide would refuse it
+        settings = replace(settings, prompt=None)  # the model has used it, and this guide would refuse it
     backbone = chosen.get("backbone", network.backbone.architecture.name)
     return network, replace(settings, backbone=backbone, image_size=network.preprocessing.image_size)
 
 
-def _require_prompted_guide(chosen: Mapping[str, Any]) -> None:
-    if chosen.get("prompt") and not chosen.get("guide"):
-        raise InputError("--prompt has no effect without --guide, or a vision-language --model.")
+def open_encoder(chosen: Mapping[str, Any], module: Any = None) -> tuple[Encoder, Settings]:
+    """Open a backbone for `source` to train: a live `module`, or else the one that the settings name.
 
-
-def _our_model(
-    model: Any, replaced: Mapping[str, Tensor] | None = None
-) -> tuple[AudoFormer, dict[str, Any]] | None:
-    """That of a run, or a copy of one that `load` returned; and the settings that it was trained with."""
-    if folder := run_folder(model):
-        return load_model(folder, replaced)
-    if not (isinstance(model, nn.Module) and isinstance(bare(model), AudoFormer)):
-        return None
-    network = copy_of(model).eval()
-    network.warnings = []  # `load` has given them
-    return network, {"backbone": network.backbone.architecture.name} | network.inherited
-
-
-def _as_chosen(
-    network: AudoFormer, trained_with: Mapping[str, Any], chosen: Mapping[str, Any]
-) -> tuple[AudoFormer, Settings]:
-    as_stored = network.preprocessing, network.rows
-    network.inherited = {name: trained_with[name] for name in INHERITED if name in trained_with}
-    inherited = network.inherited | {"image_size": network.preprocessing.image_size}
-    if isinstance(vit := network.backbone, ViTBackbone):
-        vit.decay = inherited["attention_decay"] = chosen.get("attention_decay", vit.decay)
-    settings = resolve(chosen, inherited)
-    if settings.backbone != trained_with.get("backbone", settings.backbone):
-        raise InputError(
-            f"The model's backbone is {trained_with['backbone']}, and --backbone cannot change it."
-        )
-    how = network.preprocessing.at_size(settings.image_size)
-    network.backbone.resize(settings.image_size)
-    network.preprocessing = how.stating(numbers(settings.mean), numbers(settings.std))
-    _resize(network, chosen)
-    try:
-        _narrow(network, settings)
-    except InputError as error:
-        hint = " This run is narrowed already, and needs no --classes." * bool(trained_with.get("classes"))
-        raise InputError(f"{error}{hint}") from error
-    if network.detector and as_stored != (network.preprocessing, network.rows):
-        network.detector = None
-        network.warnings = [
-            "With other classes or other pixels, the model no longer finds images of no class."
-        ]
-    return network, settings
-
-
-def _resize(network: AudoFormer, chosen: Mapping[str, Any]) -> None:
-    rounds_down = (network.origin or {}).get("library") == "transformers"  # as its exported processor will
-    network.preprocessing = network.preprocessing.resizing(chosen.get("resize"), round_crop=not rounds_down)
-
-
-def _guess(classifier: Classifier, how: Preprocessing, chosen: Mapping[str, Any]) -> list[str]:
-    if not classifier.guessed_pixels or (chosen.get("mean") and chosen.get("std")):
-        return []
-    return [
-        f"Nothing states this model's preprocessing, so its images are {how.in_words()}. If it was trained "
-        "otherwise, or normalises for itself, give --image-size, --resize, --mean and --std."
-    ]
-
-
-def _narrow(network: AudoFormer, settings: Settings) -> None:
-    if settings.classes is not None:
-        names = read_class_names(settings.classes, network.classes)
-        one_logit = network.origin and network.origin.get("one_logit")  # whose sign an export must keep
-        network.keep_classes({name: names[name] for name in network.classes} if one_logit else names)
-
-
-def open_backbone(chosen: Mapping[str, Any], module: Any = None) -> Pretrained:
-    """The one that the settings name, or a live `module`. Only a ViT changes its size unasked."""
-    _require_prompted_guide(chosen)
+    A ViT is resized to the default --image-size. Any other backbone keeps its size unless one was chosen.
+    Returns the encoder, and the full settings, some of which it decides.
+    """
+    _refuse_unused_prompt(chosen)
     settings = resolve(chosen)
-    model, classifier = settings.backbone if module is None else module, None
+    model = settings.backbone if module is None else module
     if is_location(model) and Path(model).expanduser().is_file():
         raise InputError(
             f"--backbone {model} is a checkpoint, which has no architecture. Make it a folder first, with "
             f"`export --model {model} --backbone NAME --out DIR`."
         )
-    if ours := _our_model(model):
-        backbone, how = ours[0].backbone, ours[0].preprocessing
-        how = how.stating(numbers(settings.mean), numbers(settings.std))
-        size = chosen.get("image_size", how.image_size)
+
+    classifier = None
+    ours = _open_our_model(model)
+    if ours is not None:
+        backbone = ours.backbone
+        preprocessing = ours.preprocessing.stating(numbers(settings.mean), numbers(settings.std))
+        size = chosen.get("image_size", preprocessing.image_size)
         if isinstance(backbone, ViTBackbone):
             backbone.decay = settings.attention_decay
     else:
         with loading(f"the backbone '{model}'" if is_location(model) else "the backbone"):
             classifier = open_classifier(model, None, chosen)
             backbone = as_backbone(classifier, settings.attention_decay, settings.image_size)
-        how = classifier.preprocessing
-        size = (
-            settings.image_size
-            if isinstance(backbone, ViTBackbone)
-            else chosen.get("image_size", how.image_size)
-        )
-    how = Preprocessing(size, how.mean, how.std) if how.is_square else how.at_size(size)
-    how = how.resizing(chosen.get("resize"))
+        preprocessing = classifier.preprocessing
+        default_size = settings.image_size if isinstance(backbone, ViTBackbone) else preprocessing.image_size
+        size = chosen.get("image_size", default_size)
+
+    if preprocessing.is_square:  # training brings its own resize and crop
+        preprocessing = Preprocessing(size, preprocessing.mean, preprocessing.std)
+    else:
+        preprocessing = preprocessing.at_size(size)
     backbone.resize(size)
     backbone.unused_weights = {}
+    encoder = Encoder(backbone, preprocessing.resizing(chosen.get("resize")))
+    if classifier is not None:
+        encoder.warnings = classifier.warnings + _preprocessing_warnings(
+            classifier, encoder.preprocessing, chosen
+        )
+
     if settings.adm or "attention_decay" in chosen:
         require_vit(backbone, "--adm" if settings.adm else "--attention-decay")
-    name = settings.backbone if module is None else backbone.architecture.name
     adm = isinstance(backbone, ViTBackbone) if settings.adm is None else settings.adm
-    settings = replace(settings, backbone=name, image_size=size, adm=adm)
-    warnings = classifier.warnings + _guess(classifier, how, chosen) if classifier else []
-    return Pretrained(backbone, how, settings, warnings)
+    name = settings.backbone if module is None else backbone.architecture.name
+    return encoder, replace(settings, backbone=name, image_size=size, adm=adm)
+
+
+def with_new_heads(encoder: Encoder, classes: Sequence[str], settings: Settings) -> AudoFormer:
+    """The encoder under an untrained neck, classifier and, if the settings ask for one, ADM."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.seed)
+        # A ViT's ADM is drawn even if it is then dropped, so that an ablation starts from the same head.
+        is_vit = isinstance(encoder.backbone, ViTBackbone)
+        model = AudoFormer(encoder.backbone, encoder.preprocessing, classes, adm=is_vit)
+    if not settings.adm:
+        model.adm = None
+        model.adm_use = "never"
+    model.warnings = encoder.warnings
+    return model
+
+
+class Pretrained(NamedTuple):
+    encoder: Encoder
+    preprocessing: Preprocessing
+    settings: Settings
+
+    def with_heads(self, classes: Sequence[str]) -> AudoFormer:
+        return with_new_heads(self.encoder, classes, self.settings)
+
+
+def open_backbone(chosen: Mapping[str, Any], module: Any = None) -> Pretrained:
+    encoder, settings = open_encoder(chosen, module)
+    return Pretrained(encoder, encoder.preprocessing, settings)
 
 
 def model_folder(model: Any) -> Path | None:
-    """The folder that holds the model, if it is in one. That of a `run` is its adapted stage."""
-    if not is_location(model) or not (root := Path(model).expanduser()).is_dir():
+    """The folder that holds the model's files, or None if `model` is no folder.
+
+    For the output of the `run` command, that is its `adapted` folder.
+    """
+    if not is_location(model) or not Path(model).expanduser().is_dir():
         return None
+    root = Path(model).expanduser()
     for folder in (root, root / "adapted"):
         if (folder / CONFIG).is_file() or (folder / ADAPTER_CONFIG).is_file():
             return folder
+    with loading(f"the model '{model}'"):
+        other_formats.refuse_folder(ModelFiles(str(root)))
     hint = f" Did you mean {root / 'source'}?" if (root / "source" / CONFIG).is_file() else ""
     raise InputError(f"{model} holds no model: it has no {CONFIG}.{hint}")
 
 
 def run_folder(model: Any) -> Path | None:
+    """As `model_folder`, but None unless the folder is one of our runs."""
     folder = model_folder(model)
     return folder if folder is not None and holds_our_model(folder) else None
+
+
+def run_of_module(model: Any) -> RunRecord | None:
+    """The run that `model` was loaded from, if it is a module that `audoformer.load` returned."""
+    module = unwrapped(model) if isinstance(model, nn.Module) else None
+    return module.run if isinstance(module, AudoFormer) else None
+
+
+def _open_our_model(model: Any, replaced: Mapping[str, Tensor] | None = None) -> AudoFormer | None:
+    """The model of a run, or a copy of a module that `audoformer.load` returned. None for anything else."""
+    folder = run_folder(model)
+    if folder is not None:
+        network, _ = load_model(folder, replaced, name=str(model))
+        return network
+    if isinstance(model, nn.Module) and isinstance(unwrapped(model), AudoFormer):
+        network = copy_of(model).eval()
+        network.warnings = []  # `audoformer.load` has shown them
+        return network
+    return None
+
+
+def _apply_chosen(network: AudoFormer, chosen: Mapping[str, Any]) -> Settings:
+    """Give one of our own models the chosen size, normalisation and classes. Returns the full settings."""
+    trained_with = (
+        network.run.config["settings"] if network.run else {"backbone": network.backbone.architecture.name}
+    )
+    inherited = {name: trained_with[name] for name in INHERITED if name in trained_with}
+    inherited["image_size"] = network.preprocessing.image_size
+    if isinstance(network.backbone, ViTBackbone):
+        network.backbone.decay = chosen.get("attention_decay", network.backbone.decay)
+        inherited["attention_decay"] = network.backbone.decay
+    settings = resolve(chosen, inherited)
+    if settings.backbone != trained_with.get("backbone", settings.backbone):
+        raise InputError(
+            f"The model's backbone is {trained_with['backbone']}, and --backbone cannot change it."
+        )
+
+    former_preprocessing = network.preprocessing
+    former_rows = network.rows
+    resized = network.preprocessing.at_size(settings.image_size)
+    network.backbone.resize(settings.image_size)
+    network.preprocessing = resized.stating(numbers(settings.mean), numbers(settings.std))
+    _apply_resize(network, chosen.get("resize"))
+    try:
+        _keep_classes(network, settings.classes)
+    except InputError as error:
+        if trained_with.get("classes"):
+            raise InputError(f"{error} This run is narrowed already, and needs no --classes.") from error
+        raise
+    if network.detector and (network.preprocessing != former_preprocessing or network.rows != former_rows):
+        network.detector = None
+        network.warnings.append(
+            "With other classes or other pixels, the model no longer finds images of no class."
+        )
+    return settings
+
+
+def _apply_resize(network: AudoFormer, resize: str | None) -> None:
+    # `transformers` rounds a crop's position down, and an exported processor must give the same pixels.
+    rounds_down = network.origin is not None and network.origin.library == "transformers"
+    network.preprocessing = network.preprocessing.resizing(resize, round_crop=not rounds_down)
+
+
+def _keep_classes(network: AudoFormer, classes_file: str | None) -> None:
+    if classes_file is None:
+        return
+    names = read_class_names(classes_file, network.classes)
+    if network.origin and network.origin.one_logit:  # reordering them would flip the exported logit's sign
+        names = {name: names[name] for name in network.classes}
+    network.keep_classes(names)
+
+
+def _refuse_unused_prompt(chosen: Mapping[str, Any]) -> None:
+    if chosen.get("prompt") and not chosen.get("guide"):
+        raise InputError("--prompt has no effect without --guide, or a vision-language --model.")
+
+
+def _preprocessing_warnings(
+    classifier: Classifier, preprocessing: Preprocessing, chosen: Mapping[str, Any]
+) -> list[str]:
+    if not classifier.guessed_preprocessing or (chosen.get("mean") and chosen.get("std")):
+        return []
+    return [
+        f"Nothing states this model's preprocessing, so its images are {preprocessing.in_words()}. If it was "
+        "trained otherwise, or normalises for itself, give --image-size, --resize, --mean and --std."
+    ]

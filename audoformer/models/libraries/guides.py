@@ -1,6 +1,5 @@
-"""A second, independent model: a vision-language model that reads the class names, or a plain encoder."""
+"""A guide is a second, independent encoder. A vision-language one also reads the class names."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,25 +7,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError
 from audoformer.models.architecture import Architecture
-from audoformer.models.backbone import Backbone
-from audoformer.models.libraries.libraries import open_classifier
-from audoformer.models.libraries.model_files import ModelFiles, loading, names_files
+from audoformer.models.encoder import Encoder
+from audoformer.models.libraries.dispatch import open_classifier
+from audoformer.models.libraries.model_files import ModelFiles, is_folder_or_hub_name, loading
+from audoformer.models.libraries.prompts import class_prompts
 from audoformer.models.libraries.splitting import as_backbone
 from audoformer.models.module_backbone import ModuleBackbone
-from audoformer.models.network import AudoFormer
 from audoformer.settings import Settings
+
+_CPU = torch.device("cpu")
 
 
 class Guide(NamedTuple):
-    network: AudoFormer
-    """Only its embeddings mean anything."""
+    encoder: Encoder
     texts: Tensor | None
-    """[classes, width], scaled so that their products with a unit embedding are the logits."""
+    """The embedded prompts, [classes, width]. Their products with a unit image embedding are the logits."""
+    prompts: list[str]
+    """The text that it was asked for each class. Empty if it is used as a plain encoder."""
+
+    @property
+    def network(self) -> Any:
+        return self.encoder
 
     def evidence(self, embeddings: Tensor) -> dict[str, Tensor]:
+        """The keywords for `Adapter.fit`, from the encoder's embeddings of the images."""
         if self.texts is None:
             return {"guide_embeddings": embeddings}
         logits = F.normalize(embeddings) @ self.texts.to(embeddings.device).T
@@ -43,43 +49,59 @@ class _ImageTower(nn.Module):
         return getattr(output, "pooler_output", output)
 
 
-def open_guide(name: str, classes: Sequence[str], prompt: str | None) -> Guide:
+def open_guide(
+    name: str,
+    classes: Sequence[str],
+    prompt: str | None,
+    device: torch.device = _CPU,
+    prompts: Sequence[str] | None = None,
+) -> Guide:
+    """Open a guide, on the CPU.
+
+    Args:
+        prompt: the user's --prompt.
+        device: where a text tower runs.
+        prompts: the texts that an earlier run asked this guide. They replace those made from `classes`.
+    """
     with loading(f"the guide '{name}'"):
-        if files := _of_two_towers(name):
-            return _vision_language_guide(files, classes, prompt)
+        files = _vision_language_files(name)
+        if files is not None:
+            if prompts is None:
+                prompts = class_prompts(classes, prompt)
+            return _vision_language_guide(files, list(prompts), device)
         if prompt is not None:
             raise InputError("it reads no text, so --prompt has no effect.")
         classifier = open_classifier(name, None, {})
-        how = classifier.preprocessing
-        return _guide(as_backbone(classifier, Settings.attention_decay, how.image_size), how, None)
+        preprocessing = classifier.preprocessing
+        backbone = as_backbone(classifier, Settings.attention_decay, preprocessing.image_size)
+        return Guide(Encoder(backbone, preprocessing).eval(), None, [])
 
 
 def reads_text(name: str) -> bool:
+    """Whether the guide of this name is a vision-language model."""
     with loading(f"the guide '{name}'"):
-        return _of_two_towers(name) is not None
+        return _vision_language_files(name) is not None
 
 
-def _of_two_towers(name: str) -> ModelFiles | None:
-    files = ModelFiles(name) if names_files(name) else None
-    config = (files and files.json("config.json")) or {}
+def _vision_language_files(name: str) -> ModelFiles | None:
+    """The guide's files, if its config describes both a text tower and an image tower."""
+    if not is_folder_or_hub_name(name):
+        return None
+    files = ModelFiles(name)
+    config = files.json("config.json") or {}
     if "format_version" in config:
         raise InputError("it is a run. A guide is another library's model.")
-    return files if {"text_config", "vision_config"} <= config.keys() else None
+    return files if "text_config" in config and "vision_config" in config else None
 
 
-def _vision_language_guide(files: ModelFiles, classes: Sequence[str], prompt: str | None) -> Guide:
-    from audoformer.models.libraries import vision_language  # which takes seconds
+def _vision_language_guide(files: ModelFiles, prompts: list[str], device: torch.device) -> Guide:
+    from audoformer.models.libraries import vision_language  # importing it takes seconds
 
-    model, how = vision_language.open_towers(files)
-    texts = None
-    if prompt is not None or not all(re.fullmatch(r"LABEL_\d+", name) for name in classes):
-        texts = vision_language.text_head(model, files, classes, prompt)
+    model, preprocessing = vision_language.open_towers(files)
+    texts = vision_language.embed_prompts(model, files, prompts, device) if prompts else None
+    for name in vision_language.text_tower_names(model):
+        delattr(model, name)
     width = getattr(model.config, "projection_dim", None) or model.config.vision_config.hidden_size
-    del model.text_model
     architecture = Architecture(type(model).__name__, {}, "transformers")
-    return _guide(ModuleBackbone(_ImageTower(model), architecture, [], how.input_shape, width), how, texts)
-
-
-def _guide(backbone: Backbone, how: Preprocessing, texts: Tensor | None) -> Guide:
-    with torch.random.fork_rng(devices=[]):
-        return Guide(AudoFormer(backbone, how, ["unused"], neck=False).eval(), texts)
+    backbone = ModuleBackbone(_ImageTower(model), architecture, [], preprocessing.input_shape, width)
+    return Guide(Encoder(backbone, preprocessing).eval(), texts, prompts)

@@ -1,4 +1,4 @@
-"""Between `transformers`' image processors and our loaders' resize, crop and normalise."""
+"""Convert between an image processor of `transformers` and our `Preprocessing`."""
 
 import itertools
 import json
@@ -14,11 +14,14 @@ from audoformer.data.library_transforms import NOT_PIXELS, normalisation, proces
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError
 
-_GREY_LEVELS = 1.01  # by which two resizes that round differently may differ
+_TOLERANCE = 1.01  # grey levels out of 255, by which two resizes may differ through rounding
 
 
 def preprocessing_of(processor: Any, channels: int = 3) -> Preprocessing:
-    """Ours, where it gives the processor's pixels on probe pictures; otherwise, the processor itself."""
+    """A plain resize and crop that gives the processor's pixels, found by trying the likely ones.
+
+    If none does, the `Preprocessing` calls the processor itself, which is slower.
+    """
     config = config_of(processor)
     transform = transform_by(processor, channels)
     shapes = {transform(picture).shape for picture in _probe_pictures()}
@@ -28,7 +31,8 @@ def preprocessing_of(processor: Any, channels: int = 3) -> Preprocessing:
     size = max(shape)
     mean, std = (tuple(round(float(value), 7) for value in part) for part in normalisation(transform))
     lengths = [length for length in dict(config.get("size") or {}).values() if isinstance(length, int)]
-    sides = {size, *lengths, *(int(length / (config.get("crop_pct") or 1)) for length in lengths)}
+    crop_pct = config.get("crop_pct") or 1
+    sides = {size, *lengths, *(int(length / crop_pct) for length in lengths)}
     interpolation = Image.Resampling(config.get("resample", 3)).name.lower()
     plain = Preprocessing(size, mean, std, size, interpolation=interpolation)
     for side, keep_aspect, round_crop in itertools.product(sorted(sides), (False, True), (False, True)):
@@ -38,64 +42,70 @@ def preprocessing_of(processor: Any, channels: int = 3) -> Preprocessing:
     return plain.by_library("transformers", config, shape)
 
 
-def processor_for(how: Preprocessing, original: Mapping[str, Any] | None) -> Any:
-    """The model's own processor if it still applies, or one that does what `how` does."""
-    statistics = {"image_mean": how.mean, "image_std": how.std, "do_normalize": True}
-    size = {"height": how.image_size, "width": how.image_size}
+def processor_for(preprocessing: Preprocessing, original: Mapping[str, Any] | None) -> Any:
+    """The processor to export: the `original` one if it still gives the same pixels, or else a new one."""
+    statistics = {"image_mean": preprocessing.mean, "image_std": preprocessing.std, "do_normalize": True}
+    size = {"height": preprocessing.image_size, "width": preprocessing.image_size}
     plain = statistics | {
         "image_processor_type": "BitImageProcessor",
-        "size": {"shortest_edge": how.side} if how.keep_aspect else {"height": how.side, "width": how.side},
-        "resample": Image.Resampling[how.interpolation.upper()].value,
+        "size": {"shortest_edge": preprocessing.side}
+        if preprocessing.keep_aspect
+        else {"height": preprocessing.side, "width": preprocessing.side},
+        "resample": Image.Resampling[preprocessing.interpolation.upper()].value,
         "crop_size": size,
-        "do_convert_rgb": len(how.mean) == 3,
+        "do_convert_rgb": len(preprocessing.mean) == 3,
     }
-    for config in (original, {**original, **statistics}) if original else ():
-        if _gives_the_pixels_of(how, processor := processor_named(config)):
-            return processor
-    if how.library:
+    if original:
+        for config in (original, {**original, **statistics}):
+            processor = processor_named(config)
+            if _gives_the_pixels_of(preprocessing, processor):
+                return processor
+    if preprocessing.library:
         raise InputError("No processor of `transformers` gives this model's pixels. Export it as ONNX.")
     return processor_named(plain)
 
 
 def default_processor(config: Any) -> Any:
-    """For a model whose files have none: that of its family, at the size that its config gives."""
-    dino = config.model_type.startswith("dinov2")
+    """A processor for a model whose files have none: its family's, at the size in its config."""
+    is_dinov2 = config.model_type.startswith("dinov2")
     families = transformers.models.auto.image_processing_auto.IMAGE_PROCESSOR_MAPPING
-    if not (dino or type(config) in families):
+    if not (is_dinov2 or type(config) in families):
         raise InputError("it has no preprocessor_config.json, and `transformers` knows none for its type.")
-    kinds = families[transformers.BitConfig if dino else type(config)]
+    processor_class = families[transformers.BitConfig if is_dinov2 else type(config)]["pil"]
     options: dict[str, Any] = {}
     size = getattr(getattr(config, "vision_config", config), "image_size", None)
-    if dino:  # its family's defaults are another model's
+    if is_dinov2:  # it borrows BiT's processor, whose defaults are not its own
         options = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225), "size": 256}
     elif isinstance(size, int):
         side = size * 8 // 7 if config.model_type == "deit" else size
-        short = kinds["pil"]().size.get("shortest_edge") is not None
-        lengths = {"shortest_edge": side} if short else {"height": side, "width": side}
+        keeps_aspect = processor_class().size.get("shortest_edge") is not None
+        lengths = {"shortest_edge": side} if keeps_aspect else {"height": side, "width": side}
         options = {"size": lengths, "crop_size": {"height": size, "width": size}}
     elif size:
         sides = dict(zip(("height", "width"), size, strict=True))
         options = {"size": sides, "crop_size": sides}
     if getattr(config, "num_channels", 3) == 1:
         options |= {"image_mean": [0.5], "image_std": [0.5], "do_convert_rgb": False}
-    return kinds["pil"](**options)
+    return processor_class(**options)
 
 
 def config_of(processor: Any) -> dict[str, Any]:
     return dict(json.loads(processor.to_json_string()))
 
 
-def _gives_the_pixels_of(how: Preprocessing, processor: Any) -> bool:
-    transform = transform_by(processor, len(how.mean))
+def _gives_the_pixels_of(preprocessing: Preprocessing, processor: Any) -> bool:
+    transform = transform_by(processor, len(preprocessing.mean))
     for picture in _probe_pictures():
-        ours, theirs = how.model_input(picture), transform(picture)
-        if ours.shape != theirs.shape or np.abs(ours - theirs).max() > _GREY_LEVELS / (255 * min(how.std)):
+        ours, theirs = preprocessing.model_input(picture), transform(picture)
+        if ours.shape != theirs.shape or np.abs(ours - theirs).max() > _TOLERANCE / (
+            255 * min(preprocessing.std)
+        ):
             return False
     return True
 
 
 def _probe_pictures() -> Iterator[Image.Image]:
-    """Noise, which shows a shift by one pixel, in shapes whose crops fall on both sides of a half."""
+    """Pictures of noise, in which a shift by one pixel shows. Their widths make a crop round both ways."""
     random = np.random.default_rng(0)
     for width in (61, 62, 63, 64, 29):
         yield Image.fromarray(random.integers(0, 256, (47, width, 3), dtype=np.uint8))

@@ -1,26 +1,32 @@
-"""torchvision's classifiers: its own weights, or a state dict for one of its architectures."""
+"""torchvision's classifiers: loaded by name, with its weights or a user's, and saved as a state dict."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from timm.data import ImageNetInfo
-from torch import nn
+from torch import Tensor, nn
 from torchvision import models
 
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError
 from audoformer.models.architecture import Architecture
-from audoformer.models.libraries.checkpoints import Checkpoint
+from audoformer.models.libraries import state_dicts
 from audoformer.models.libraries.classifier import Classifier
-from audoformer.models.libraries.state_dicts import HEADLESS, MARKED_OUTPUTS, fill, match, renamed
+from audoformer.models.libraries.original_form import save_state_dict_and_classes
+from audoformer.models.libraries.training_settings import TrainingSettings
+from audoformer.models.network import AudoFormer
+from audoformer.models.origin import Origin
 
 PREFIX = "torchvision/"
-# As their published weights were trained. Their auxiliary heads play no part in a prediction.
 _INCEPTIONS = ("googlenet", "inception_v3")
-_AS_PUBLISHED = {"transform_input": True, "aux_logits": False, "init_weights": False}
+# As their published weights were trained, less the auxiliary heads, which play no part in a prediction.
+_INCEPTION_OPTIONS = {"transform_input": True, "aux_logits": False, "init_weights": False}
+_AUXILIARY_HEADS = re.compile(r"^(AuxLogits|aux\d)\.")
 # The published DenseNets and ViTs were saved before these layers got their present names.
 _RENAMES = {
     r"(denselayer\d+\.(?:norm|conv))\.([12])\.": r"\1\2.",
@@ -29,80 +35,116 @@ _RENAMES = {
 }
 
 
+def load(name: str, weights: Mapping[str, Tensor] | None, settings: TrainingSettings) -> Classifier:
+    """Load `torchvision/NAME`, with a checkpoint's `weights` or else with the published ones."""
+    name = name.removeprefix(PREFIX)
+    template: Any = build(Architecture(name, {}, "torchvision"), state_dicts.TEMPLATE_OUTPUTS)
+    published = models.get_model_weights(name).DEFAULT
+    warnings = []
+    if weights is None:
+        downloaded = published.get_state_dict(progress=False, weights_only=True)
+        weights = {state_dicts.renamed(key, _RENAMES): weight for key, weight in downloaded.items()}
+    elif name in _INCEPTIONS:
+        warnings.append(
+            "The model is built with transform_input=True, as for torchvision's own weights. "
+            "If it was trained without, give the module in Python."
+        )
+
+    keys = state_dicts.match_keys(template, weights, renames=_RENAMES, ignored=_AUXILIARY_HEADS)
+    state = state_dicts.under_model_names(template, weights, keys)
+    outputs = state_dicts.count_outputs(template.state_dict(), state)
+    if outputs == 0:
+        raise InputError(state_dicts.HEADLESS)
+    warnings += state_dicts.head_warnings(template, keys)
+    architecture = Architecture(name, _arguments_from_shapes(template, state), "torchvision")
+    del template  # before the real model takes as much memory again
+
+    classifier = Classifier(
+        state_dicts.fill(build(architecture, outputs), state),
+        architecture,
+        _as_trained(_preprocessing_of(published), architecture.arguments, settings),
+        Origin("torchvision"),
+        names=imagenet_names() if outputs == 1000 else [],
+        warnings=warnings,
+    )
+    state_dicts.remember_keys(classifier, weights, keys)
+    return classifier
+
+
+def save(model: AudoFormer, folder: Path) -> None:
+    """torchvision has no format of its own for a folder."""
+    save_state_dict_and_classes(model, folder)
+
+
 def build(architecture: Architecture, outputs: int) -> nn.Module:
-    """With weights that are to be replaced."""
-    name, arguments = architecture.name, architecture.arguments
+    """The model with placeholder weights, for `state_dicts.fill` to replace."""
+    name = architecture.name
     if name not in models.list_models(models):
         raise InputError(f"torchvision has no classifier '{name}'.")
-    options = dict(_AS_PUBLISHED) if name in _INCEPTIONS else {}
-    options |= {"image_size": arguments["image_size"]} if "image_size" in arguments else {}
+    options = dict(_INCEPTION_OPTIONS) if name in _INCEPTIONS else {}
+    if "image_size" in architecture.arguments:
+        options["image_size"] = architecture.arguments["image_size"]
     with torch.random.fork_rng(devices=[]):
         module: nn.Module = models.get_model(name, weights=None, num_classes=outputs, **options)
-    if arguments.get("channels") == 1:
-        first = _first_convolution(module)[1]
-        first.in_channels, first.weight = 1, nn.Parameter(first.weight[:, :1].clone())
+    if architecture.arguments.get("channels") == 1:
+        _, convolution = _first_convolution(module)
+        convolution.in_channels = 1
+        convolution.weight = nn.Parameter(convolution.weight[:, :1].clone())
     return module
 
 
-def from_registry(name: str, checkpoint: Checkpoint | None) -> Classifier:
-    architecture = Architecture(name.removeprefix(PREFIX), {}, "torchvision")
-    marked: Any = build(architecture, MARKED_OUTPUTS)
-    published = models.get_model_weights(architecture.name).DEFAULT
-    unsure_of_input = checkpoint is not None and architecture.name in _INCEPTIONS
-    if checkpoint is None:
-        state = published.get_state_dict(progress=False, weights_only=True)
-        checkpoint = Checkpoint({renamed(key, _RENAMES): value for key, value in state.items()})
-    matched = match(marked, checkpoint.weights, renames=_RENAMES, unused=r"^(AuxLogits|aux\d)\.")
-    weights, outputs = matched.weights, matched.outputs
-    if not outputs:
-        raise InputError(HEADLESS)
-    how = preprocessing_of(published.transforms())
-    if "encoder.pos_embedding" in weights:
-        how = how.at_size(math.isqrt(weights["encoder.pos_embedding"].shape[1] - 1) * marked.patch_size)
-        architecture.arguments["image_size"] = how.image_size
-    first = weights.get(f"{_first_convolution(marked)[0]}.weight")
-    if first is not None and first.shape[1] == 1:
-        architecture.arguments["channels"] = 1
-    stated = checkpoint.stated
-    if stated.get("interpolation") in ("nearest", "bilinear", "bicubic"):
-        how = replace(how, interpolation=stated["interpolation"])
-    how = how.at_shape(architecture.arguments.get("image_size") or stated.get("img_size") or how.image_size)
-    if "crop_pct" in stated and how.is_square:
-        how = replace(how, resize_to=max(int(how.image_size / stated["crop_pct"]), how.image_size))
-    how = how.with_channels(architecture.arguments.get("channels", 3))
-    doubt = (
-        "The model is built with transform_input=True, as for torchvision's own weights. "
-        "If it was trained without, give the module in Python."
-    )
-    del marked
-    return Classifier(
-        fill(build(architecture, outputs), weights),
-        architecture,
-        how.stating(stated.get("mean"), stated.get("std")),
-        class_names(outputs),
-        matched=matched,
-        warnings=[doubt] * unsure_of_input,
-    )
-
-
 def usual_preprocessing(module: nn.Module) -> Preprocessing:
-    """For one of its models that does not say which weights it began with."""
-    weights = (
-        models.Inception_V3_Weights if isinstance(module, models.Inception3) else models.ResNet18_Weights
+    """A guess for a live torchvision model, which does not say what weights it began with."""
+    if isinstance(module, models.Inception3):
+        return _preprocessing_of(models.Inception_V3_Weights.DEFAULT)
+    return _preprocessing_of(models.ResNet18_Weights.DEFAULT)
+
+
+def imagenet_names() -> list[str]:
+    """ImageNet's classes with their synonyms, as timm has them, so that one --classes file serves both."""
+    return list(ImageNetInfo().label_descriptions())
+
+
+def _preprocessing_of(published: Any) -> Preprocessing:
+    """The evaluation transform of a member of one of torchvision's weight enums."""
+    transform = published.transforms()
+    size = transform.crop_size[0]
+    return Preprocessing(
+        size,
+        tuple(transform.mean),
+        tuple(transform.std),
+        resize_to=max(transform.resize_size[0], size),
+        keep_aspect=True,
+        interpolation=transform.interpolation.value,
+        round_crop=True,
     )
-    return preprocessing_of(weights.DEFAULT.transforms())
 
 
-def preprocessing_of(preset: Any) -> Preprocessing:
-    """From torchvision's `ImageClassification` transform."""
-    (size,), (side,) = preset.crop_size, preset.resize_size
-    how: Mapping[str, Any] = {"keep_aspect": True, "interpolation": preset.interpolation.value}
-    return Preprocessing(size, tuple(preset.mean), tuple(preset.std), max(side, size), **how, round_crop=True)
+def _as_trained(
+    preprocessing: Preprocessing, arguments: Mapping[str, Any], settings: TrainingSettings
+) -> Preprocessing:
+    """Correct the published preprocessing by what the weights and the training settings show."""
+    if settings.interpolation in ("nearest", "bilinear", "bicubic"):
+        preprocessing = replace(preprocessing, interpolation=settings.interpolation)
+    size = arguments.get("image_size") or settings.image_size or preprocessing.image_size
+    preprocessing = preprocessing.at_shape(size)
+    if settings.crop_pct and preprocessing.is_square:
+        side = preprocessing.image_size
+        preprocessing = replace(preprocessing, resize_to=max(int(side / settings.crop_pct), side))
+    return preprocessing.with_channels(arguments.get("channels", 3)).stating(settings.mean, settings.std)
 
 
-def class_names(outputs: int) -> list[str]:
-    """ImageNet's, with their synonyms, so that one --classes file serves every library."""
-    return list(map(ImageNetInfo().index_to_description, range(outputs))) if outputs == 1000 else []
+def _arguments_from_shapes(template: Any, state: Mapping[str, Tensor]) -> dict[str, Any]:
+    """What the weights show: a ViT's input size, and a single input channel."""
+    arguments = {}
+    if "encoder.pos_embedding" in state:
+        patches = state["encoder.pos_embedding"].shape[1] - 1
+        arguments["image_size"] = math.isqrt(patches) * template.patch_size
+    first_name, _ = _first_convolution(template)
+    first_weight = state.get(f"{first_name}.weight")
+    if first_weight is not None and first_weight.shape[1] == 1:
+        arguments["channels"] = 1
+    return arguments
 
 
 def _first_convolution(module: nn.Module) -> tuple[str, nn.Conv2d]:

@@ -1,11 +1,10 @@
-"""`transformers`' image classifiers: from its files or a live module, and back to its files."""
+"""`transformers`' image classifiers: loaded from its files or a live module, and saved as its files."""
 
 import copy
 import pickle
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,30 +18,33 @@ from audoformer.data.label_maps import names_in_order
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.errors import InputError
 from audoformer.models.architecture import Architecture
-from audoformer.models.libraries import processors, timm_models
-from audoformer.models.libraries.checkpoints import Checkpoint, read_checkpoint
-from audoformer.models.libraries.classifier import MERGES_NAMES, Classifier, merging_mark
+from audoformer.models.libraries import processors, state_dicts, timm_models, vit_conversion
+from audoformer.models.libraries.checkpoints import read_state_dict
+from audoformer.models.libraries.class_names import MERGES_NAMES, merging_mark, names_fit
+from audoformer.models.libraries.classifier import Classifier
+from audoformer.models.libraries.joining import exportable_origin, joined_weights, output_names
 from audoformer.models.libraries.lora import adapter_weights, with_adapter
 from audoformer.models.libraries.model_files import ADAPTER_CONFIG, ModelFiles
-from audoformer.models.libraries.state_dicts import MARKED_OUTPUTS, Matched, match, require_matching
+from audoformer.models.libraries.training_settings import TrainingSettings
+from audoformer.models.network import AudoFormer
+from audoformer.models.origin import Origin
+from audoformer.models.vit_backbone import ViTBackbone
 
-_NOT_OF_THE_FUNCTION = (
-    "id2label",
-    "label2id",
-    "num_labels",
-    "dtype",
-    "torch_dtype",
-    "attn_implementation",
-    MERGES_NAMES,
+# The entries of a config that are about its classes or about how it runs, and not about its layers.
+_NOT_ARCHITECTURE = (
+    *("id2label", "label2id", "num_labels", MERGES_NAMES),
+    *("dtype", "torch_dtype", "attn_implementation"),
 )
-_UNUSED = re.compile(r"pooler\.|mask_token|relative_position_index|position_ids|num_batches_tracked")
+# Weights that a checkpoint may have and a classifier may lack.
+_UNNEEDED_KEYS = re.compile(r"pooler\.|mask_token|relative_position_index|position_ids|num_batches_tracked")
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without the library's bars and reports, and without drawing on the caller's random state."""
+    """Call `transformers` without its progress bars and reports, and leave the random state as it was."""
     logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    showed_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -52,86 +54,128 @@ def quietly() -> Iterator[None]:
         raise InputError("its pickle is damaged or holds more than weights.") from error
     finally:
         logging.set_verbosity(verbosity)
-        if bars:
+        if showed_bars:
             logging.enable_progress_bar()
 
 
 @quietly()
-def from_files(files: ModelFiles, checkpoint: Checkpoint | None) -> Classifier:
-    adapter = files.json(ADAPTER_CONFIG)
-    base = files
-    if adapter and not (files.find("config.json") and files.weight_files()):
-        name, revision = adapter["base_model_name_or_path"], adapter.get("revision")
-        base = ModelFiles(f"{name}@{revision}" if revision and not Path(name).is_dir() else name)
-    holder = files if files.find("config.json") else base
-    config = AutoConfig.from_pretrained(holder.name, trust_remote_code=False, **holder.options)
-    require_one_class_an_image(config)
-    kind, matched = _class_for(config), None
-    if adapter and checkpoint:
+def load(files: ModelFiles, weights: Mapping[str, Tensor] | None, settings: TrainingSettings) -> Classifier:
+    """Load a model or a PEFT adapter, with a checkpoint's `weights` or else with its own."""
+    has_adapter = files.find(ADAPTER_CONFIG) is not None
+    if has_adapter and weights is not None:
         raise InputError(
             "--backbone names an adapter. Give the base model that the checkpoint has weights for."
         )
-    if adapter:
-        module, missing = _adapted(kind, config, base, files)
-    elif checkpoint:
-        matched = _matched(kind, config, checkpoint.weights)
-        module, missing = loaded(kind, None, config, state_dict=matched.weights)
+    base = _base_of_adapter(files) if has_adapter else files
+    with_config = files if files.find("config.json") else base
+    config = AutoConfig.from_pretrained(with_config.name, trust_remote_code=False, **with_config.options)
+    require_single_label(config)
+    model_class = _classifier_class(config)
+
+    if weights is not None:
+        classifier, missing = _from_weights(model_class, config, weights, processor_in(files))
+        classifier.preprocessing = classifier.preprocessing.stating(settings.mean, settings.std)
     else:
-        files.weight_files()  # the library would report any failed download as a missing file
-        module, missing = loaded(kind, files.name, config, **files.options)
-    require_matching([key for key in missing if not _is_of_the_head(key)])
-    classifier = _classifier(module, processor_in(files) or processor_in(base), matched)
-    stated = {key: checkpoint.stated.get(key) for key in ("mean", "std")} if checkpoint else {}
-    return replace(classifier, has_head=not missing, preprocessing=classifier.preprocessing.stating(**stated))
+        if has_adapter:
+            module, missing = _with_merged_adapter(model_class, config, base, files)
+        else:
+            files.weight_files()  # `transformers` would report any failed download as a missing file
+            module, missing = from_pretrained(model_class, files.name, config, **files.options)
+        classifier = _as_classifier(module, missing, processor_in(files) or processor_in(base))
+    _refuse_missing_backbone_weights(missing)
+    return classifier
 
 
 @quietly()
-def from_module(module: Any) -> Classifier:
-    """As `transformers` would build it again. The caller checks that this is the same function."""
-    kind, config = type(module), copy.deepcopy(module.config)
-    if getattr(transformers, kind.__name__, None) is not kind:
+def load_module(module: Any) -> Classifier:
+    """Build a live module again from its config. The caller checks that it computes the same function."""
+    own_class = type(module)
+    if getattr(transformers, own_class.__name__, None) is not own_class:
         raise InputError("it is not one of the library's own classes.")
-    matched = _matched(kind, config, module.state_dict())
-    config.architectures = [kind.__name__]
-    has_head = kind is _class_for(config)
-    rebuilt, missing = loaded(_class_for(config), None, config, state_dict=matched.weights)
-    if has_head and missing:
+    config = copy.deepcopy(module.config)
+    config.architectures = [own_class.__name__]
+    classifier, missing = _from_weights(own_class, config, module.state_dict(), processor_of_module(module))
+    if missing and own_class is _classifier_class(config):
         raise InputError("its head is not the library's.")
-    return replace(_classifier(rebuilt, processor_of_module(module), matched), has_head=not missing)
+    return classifier
+
+
+@quietly()
+def save(model: AudoFormer, folder: Path) -> None:
+    """Write the files that `from_pretrained` reads, with an image processor."""
+    module = original_module(model)
+    module.save_pretrained(folder)
+    if module.config.model_type != "timm_wrapper":  # whose config holds its preprocessing
+        processor = processors.processor_for(model.preprocessing, exportable_origin(model).processor)
+        processor.save_pretrained(folder)
+
+
+def original_module(model: AudoFormer, spare_rows: int = 0) -> Any:
+    """The `transformers` module that computes what `model` does."""
+    architecture = model.backbone.architecture
+    if isinstance(model.backbone, ViTBackbone):
+        config = exportable_origin(model).config | {"image_size": model.preprocessing.image_size}
+        with_teacher = model.backbone.pooling == "class+distillation"
+        architecture = Architecture(vit_conversion.class_name(config, with_teacher), config, "transformers")
+    names = output_names(model) + [f"spare row {row}" for row in range(spare_rows)]
+    return build(architecture, joined_weights(model, spare_rows), names)
 
 
 @quietly()
 def build(architecture: Architecture, weights: Mapping[str, Tensor], names: list[str]) -> nn.Module:
-    """With these weights, under the names of its files or of its modules. They may leave out the head."""
-    settings = {key: value for key, value in architecture.arguments.items() if _is_of_the_function(key)}
-    labels = {"id2label": dict(enumerate(names)), "label2id": {name: at for at, name in enumerate(names)}}
-    config = AutoConfig.for_model(**settings, **labels, **merging_mark(names))
-    config.num_labels = len(names)  # which PVT does not take from `id2label`
-    kind = getattr(transformers, architecture.name)
-    if not issubclass(kind, transformers.PreTrainedModel):
+    """The model with these weights, named as in its files or as in its modules. They may lack the head."""
+    config = AutoConfig.for_model(
+        **architecture_entries(architecture.arguments),
+        **merging_mark(names),
+        id2label=dict(enumerate(names)),
+        label2id={name: row for row, name in enumerate(names)},
+    )
+    config.num_labels = len(names)  # PVT does not take it from `id2label`
+    model_class = getattr(transformers, architecture.name)
+    if not issubclass(model_class, transformers.PreTrainedModel):
         raise InputError(f"`transformers` has no model {architecture.name}.")
-    module, missing = loaded(kind, None, config, state_dict=dict(weights))
-    require_matching([key for key in missing if not _is_of_the_head(key)])
+    module, missing = from_pretrained(model_class, None, config, state_dict=dict(weights))
+    _refuse_missing_backbone_weights(missing)
     return module
 
 
-@quietly()
-def save(module: Any, how: Preprocessing, processor: Mapping[str, Any] | None, folder: Path) -> None:
-    module.save_pretrained(folder)
-    if module.config.model_type != "timm_wrapper":  # whose config holds its preprocessing
-        processors.processor_for(how, processor).save_pretrained(folder)
+def from_pretrained(model_class: Any, name: str | None, config: Any, **options: Any) -> tuple[Any, set[str]]:
+    """The model in fp32, and the keys that it found no weights for. Weights that do not fit are refused."""
+    module, report = model_class.from_pretrained(
+        name,
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **options,
+    )
+    mismatched = [key for key, *_ in report["mismatched_keys"]]
+    if not report["missing_keys"]:  # a model without a head may be one part of any larger model
+        mismatched += [key for key in report["unexpected_keys"] if not _UNNEEDED_KEYS.search(key)]
+    state_dicts.refuse_mismatched(mismatched)
+    return module, set(report["missing_keys"])
 
 
 @quietly()
 def weights_as_in_files(module: Any) -> dict[str, Tensor]:
-    """The library renames its modules between releases, and keeps the names in its files."""
+    """The state dict under its names in saved files. Those stay when a release renames the modules."""
     from transformers.core_model_loading import revert_weight_conversion
 
     return dict(revert_weight_conversion(module, module.state_dict()))
 
 
+def architecture_entries(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of a config that describe the model's layers."""
+    return {
+        key: value
+        for key, value in config.items()
+        if not key.startswith("_") and key not in _NOT_ARCHITECTURE
+    }
+
+
 def processor_in(files: ModelFiles) -> Any:
-    if not (files.find("preprocessor_config.json") or files.find("processor_config.json")):
+    """The model's image processor, or None if its files have none."""
+    if not files.find("preprocessor_config.json", "processor_config.json"):
         return None
     return AutoImageProcessor.from_pretrained(
         files.name, backend="pil", trust_remote_code=False, **files.options
@@ -139,7 +183,7 @@ def processor_in(files: ModelFiles) -> Any:
 
 
 def processor_of_module(module: Any) -> Any:
-    """That of the folder or the name that it was loaded from, if it was and that is still there."""
+    """The image processor in the files that a live module was loaded from, if they can still be read."""
     try:
         return processor_in(ModelFiles(module.name_or_path)) if module.name_or_path else None
     except (OSError, ValueError):
@@ -156,105 +200,118 @@ def preprocessing_of(module: Any, processor: Any) -> Preprocessing:
     return processors.preprocessing_of(processor or processors.default_processor(config), channels)
 
 
-def _classifier(module: Any, processor: Any, matched: Matched | None) -> Classifier:
-    config = module.config
-    names, doubts = class_names(config)
-    return Classifier(
-        module.eval(),
-        Architecture(type(module).__name__, function_of(config), "transformers"),
-        preprocessing_of(module, processor),
-        names,
-        {"processor": processor and processors.config_of(processor)},
-        matched,
-        warnings=doubts,
-        merges_names=hasattr(config, MERGES_NAMES),
-        guessed_pixels=processor is None and config.model_type != "timm_wrapper",
-    )
-
-
-def class_names(config: Any) -> tuple[list[str], list[str]]:
-    """The names that `id2label` gives the rows, and any warning about them."""
-    by_row = {str(row): str(name) for row, name in (config.id2label or {}).items()}
-    names = [by_row.get(str(row), f"LABEL_{row}") for row in range(config.num_labels)]
-    if not names_in_order(by_row) and by_row:
-        return names, ["The model's id2label does not number its rows from 0, so its names may be shifted."]
-    stated = {str(row): name for name, row in (config.label2id or {}).items()}
-    inverse = names_in_order(stated)
-    if len(inverse) != len(names) or inverse == names or are_nameless(inverse):
-        return names, []
-    if are_nameless(names):
-        return inverse, []
-    doubt = "The model's id2label and label2id differ in order. As in `transformers`, id2label counts."
-    return names, [doubt] * (sorted(inverse) == sorted(names))
-
-
-def _class_for(config: Any) -> Any:
-    """DeiT and a few others have two classifiers, and the config names the one that was saved."""
-    if config.model_type == "shieldgemma2":
-        raise InputError("it answers a question in words about a picture, and has no classes of its own.")
-    if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-        raise InputError(f"`transformers` has no image classifier of its type, '{config.model_type}'.")
-    kinds = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
-    kinds = kinds if isinstance(kinds, tuple | list) else (kinds,)
-    return next((kind for kind in kinds if kind.__name__ in (config.architectures or ())), kinds[0])
-
-
-def _matched(kind: Any, config: Any, weights: Mapping[str, Tensor]) -> Matched:
-    """It gives `config` as many labels as the head has."""
-    marked = copy.deepcopy(config)
-    marked.num_labels = MARKED_OUTPUTS
-    with torch.device("meta"):
-        blank = kind(marked)
-    matched = match(blank, weights, saved_as=weights_as_in_files(blank), unused=_UNUSED.pattern)
-    if matched.outputs not in (0, config.num_labels):
-        config.num_labels = matched.outputs
-    return matched
-
-
-def _adapted(kind: Any, config: Any, base: ModelFiles, adapter: ModelFiles) -> tuple[Any, set[str]]:
-    """The model, and the keys that neither the base nor the adapter had weights for."""
-    saved = adapter_weights(adapter)
-    # Given the folder, the library would apply an adapter that lies in it, and pass over what does not fit.
-    weights = {k: v.clone() for file in base.weight_files() for k, v in read_checkpoint(file).weights.items()}
-    # An adapter is usually trained with a head of its own, for other classes than the base's.
-    heads = {key: w for key, w in saved.items() if "classifier" in key and "lora_" not in key and w.ndim}
-    if heads and (outputs := len(list(heads.values())[-1])) != config.num_labels:
-        config.num_labels = outputs
-    module, missing = loaded(kind, None, config, state_dict={k: weights[k] for k in weights.keys() - heads})
-    return with_adapter(module, adapter.json(ADAPTER_CONFIG), saved), missing - saved.keys()
-
-
-def loaded(kind: Any, name: str | None, config: Any, **options: Any) -> tuple[Any, set[str]]:
-    """The model, and the keys that it had no weights for."""
-    module, report = kind.from_pretrained(
-        name,
-        config=config,
-        dtype=torch.float32,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,
-        **options,
-    )
-    odd = [key for key, *_ in report["mismatched_keys"]]
-    if not report["missing_keys"]:  # without a head, it may be a part of any larger model
-        odd += [key for key in report["unexpected_keys"] if not _UNUSED.search(key)]
-    require_matching(odd)
-    return module, set(report["missing_keys"])
-
-
-def require_one_class_an_image(config: Any) -> None:
+def require_single_label(config: Any) -> None:
     if config.problem_type in ("multi_label_classification", "regression"):
         raise InputError(
             f"its problem_type is {config.problem_type}, and AudoFormer gives an image one class."
         )
 
 
-def _is_of_the_head(key: str) -> bool:
-    return bool(re.search(r"classifier|head|fc|final_layer\.", key)) and ".mlp." not in key
+def _as_classifier(module: Any, missing: set[str], processor: Any) -> Classifier:
+    config = module.config
+    names, warnings = _class_names(config)
+    return Classifier(
+        module.eval(),
+        Architecture(type(module).__name__, architecture_entries(config.to_dict()), "transformers"),
+        preprocessing_of(module, processor),
+        Origin("transformers", processor=processors.config_of(processor) if processor else None),
+        has_head=not missing,
+        names=names,
+        merges_names=hasattr(config, MERGES_NAMES),
+        guessed_preprocessing=processor is None and config.model_type != "timm_wrapper",
+        warnings=warnings,
+    )
 
 
-def function_of(config: Any) -> dict[str, Any]:
-    return {key: value for key, value in config.to_dict().items() if _is_of_the_function(key)}
+def _from_weights(
+    saved_class: Any, config: Any, weights: Mapping[str, Tensor], processor: Any
+) -> tuple[Classifier, set[str]]:
+    """The classifier with the state dict of a `saved_class`, and the keys that it has no weights for."""
+    template_config = copy.deepcopy(config)
+    template_config.num_labels = state_dicts.TEMPLATE_OUTPUTS
+    with torch.device("meta"):
+        template = saved_class(template_config)
+    in_files = weights_as_in_files(template)
+    keys = state_dicts.match_keys(template, weights, other_names=in_files, ignored=_UNNEEDED_KEYS)
+    state = state_dicts.under_model_names(template, weights, keys)
+    outputs = state_dicts.count_outputs(template.state_dict() | in_files, state)
+
+    names, _ = _class_names(config)
+    if outputs not in (0, config.num_labels):
+        config.num_labels = outputs  # which resets the names
+    module, missing = from_pretrained(_classifier_class(config), None, config, state_dict=state)
+    classifier = _as_classifier(module, missing, processor)
+    if names_fit(names, outputs):
+        classifier.names = names
+    classifier.warnings += state_dicts.head_warnings(template, keys)
+    state_dicts.remember_keys(classifier, weights, keys)
+    return classifier, missing
 
 
-def _is_of_the_function(key: str) -> bool:
-    return not key.startswith("_") and key not in _NOT_OF_THE_FUNCTION
+def _base_of_adapter(adapter: ModelFiles) -> ModelFiles:
+    """The files of the model that an adapter applies to. They may be in the adapter's own folder."""
+    if adapter.find("config.json") and adapter.weight_files():
+        return adapter
+    settings = adapter.json(ADAPTER_CONFIG)
+    name = settings["base_model_name_or_path"]
+    if settings.get("revision") and not Path(name).is_dir():
+        name = f"{name}@{settings['revision']}"
+    return ModelFiles(name)
+
+
+def _with_merged_adapter(
+    model_class: Any, config: Any, base: ModelFiles, adapter: ModelFiles
+) -> tuple[Any, set[str]]:
+    """The model, and the keys that neither the base nor the adapter has weights for."""
+    saved = adapter_weights(adapter)
+    # An adapter is usually trained with a head of its own, for other classes than the base's.
+    head_keys = [key for key in saved if "classifier" in key and "lora_" not in key and saved[key].ndim]
+    if head_keys and len(saved[head_keys[-1]]) != config.num_labels:
+        config.num_labels = len(saved[head_keys[-1]])
+    # We read the weights ourselves. Given the folder, `transformers` would apply an adapter that lies in it,
+    # and skip whatever does not fit.
+    weights: dict[str, Tensor] = {}
+    for file in base.weight_files():
+        weights |= {
+            key: weight.clone() for key, weight in read_state_dict(file).items() if key not in head_keys
+        }
+    module, missing = from_pretrained(model_class, None, config, state_dict=weights)
+    return with_adapter(module, adapter.json(ADAPTER_CONFIG), saved), missing - saved.keys()
+
+
+def _class_names(config: Any) -> tuple[list[str], list[str]]:
+    """The names that the config gives the head's rows, and any warning about them."""
+    id2label = {str(row): str(name) for row, name in (config.id2label or {}).items()}
+    names = [id2label.get(str(row), f"LABEL_{row}") for row in range(config.num_labels)]
+    if id2label and not names_in_order(id2label):
+        return names, ["The model's id2label does not number its rows from 0, so its names may be shifted."]
+    from_label2id = names_in_order({str(row): name for name, row in (config.label2id or {}).items()})
+    if len(from_label2id) != len(names) or are_nameless(from_label2id):
+        return names, []
+    if are_nameless(names):
+        return from_label2id, []
+    if from_label2id != names and sorted(from_label2id) == sorted(names):
+        return names, [
+            "The model's id2label and label2id differ in order. As in `transformers`, id2label counts."
+        ]
+    return names, []
+
+
+def _classifier_class(config: Any) -> Any:
+    """DeiT and a few others have two classifier classes, and the config names the one that was saved."""
+    if config.model_type == "shieldgemma2":
+        raise InputError("it answers a question in words about a picture, and has no classes of its own.")
+    if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        raise InputError(f"`transformers` has no image classifier of its type, '{config.model_type}'.")
+    classes = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
+    if not isinstance(classes, tuple | list):
+        return classes
+    saved_as = config.architectures or ()
+    return next((model_class for model_class in classes if model_class.__name__ in saved_as), classes[0])
+
+
+def _refuse_missing_backbone_weights(missing: set[str]) -> None:
+    def is_in_head(key: str) -> bool:
+        return re.search(r"classifier|head|fc|final_layer\.", key) is not None and ".mlp." not in key
+
+    state_dicts.refuse_mismatched([key for key in missing if not is_in_head(key)])

@@ -214,7 +214,7 @@ def test_a_wrapper_changes_nothing(images, wrap):
     module = shaken(timm.create_model("vit_tiny_patch16_224", num_classes=3, **TINY))
     module.head = nn.Sequential(nn.Dropout(), module.head)
     assert_close(by_us(wrap(module), images), by_timm(module, images))
-    assert audoformer.load(wrap(module)).origin["library"] == "timm"
+    assert audoformer.load(wrap(module)).origin.library == "timm"
 
 
 def test_a_module_that_turns_gradients_off_is_told_to_take_one_pass(tmp_path, target_images):
