@@ -1,18 +1,20 @@
-"""Fit a change to the model's head: logistic regression on the principal axes, anchored to that head."""
+"""Fits a change to a model's linear head, by logistic regression with an L2 penalty on the change."""
 
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from audoformer.core.space import Axes
 
-_STEPS = 16
+_STEPS = 16  # the labelling network was trained through this many
 _CURVATURE = 0.4  # near the largest that a softmax has, so the steps need no line search
+_ROWS_AT_ONCE = 8192
 
 
 class HeadUpdate(NamedTuple):
-    """A change to a linear head, which leaves it linear."""
+    """A change to a linear head: the new logits are `scale * (logits + embeddings @ weight + bias)`."""
 
     weight: Tensor
     """[width, classes]"""
@@ -23,44 +25,77 @@ class HeadUpdate(NamedTuple):
         return torch.addmm(logits, embeddings, self.weight).add_(self.bias).mul_(self.scale)
 
     def times(self, share: float) -> "HeadUpdate":
+        """This share of the change, at the same scale."""
         return HeadUpdate(share * self.weight, share * self.bias, self.scale)
 
     def to(self, device: torch.device) -> "HeadUpdate":
         return HeadUpdate(self.weight.to(device), self.bias.to(device), self.scale)
 
-    def on_embeddings(self, axes: Axes, unit: Tensor) -> "HeadUpdate":
-        """From one that reads the coordinates on `axes`, and logits that were divided by `unit`."""
+    def on_embeddings(self, axes: Axes, unit: Tensor | float = 1.0) -> "HeadUpdate":
+        """The same change for raw embeddings and logits.
+
+        This update must read coordinates on `axes`, and logits that were divided by `unit`.
+        """
         weight = axes.directions @ self.weight * unit
         return HeadUpdate(weight, self.bias * unit - axes.mean @ weight, self.scale / float(unit))
 
 
 class HeadPenalty(NamedTuple):
-    """How closely the fit keeps to the original head. All but the first have a value for each class."""
+    """How closely a fit keeps to the original head."""
 
     sharpness: Tensor
-    """The factor on the original's logits."""
+    """A factor on the original logits during the fit."""
     weight_ridge: Tensor
+    """[classes]: the L2 penalty on the change to each class's weights."""
     bias_ridge: Tensor
+    """[classes]: the L2 penalty on the change to each class's bias."""
     offset: Tensor
-    """Added in the fit alone, so that the head need not learn which classes are rare (logit adjustment)."""
+    """[classes]: added during the fit only, so that the head need not learn which classes are rare.
 
-
-def fit_head(
-    coordinates: Tensor, variances: Tensor, logits: Tensor, targets: Tensor, penalty: HeadPenalty
-) -> HeadUpdate:
-    """What to add to `logits`, by Nesterov's steps. A row counts as much as its targets' sum."""
-    start, shares = penalty.sharpness * logits + penalty.offset, targets.sum(dim=1, keepdim=True)
-    # The bias is the weight of one more axis, which is constant.
-    rows = torch.cat([coordinates, torch.ones_like(shares)], dim=1)
-    ridge = torch.cat([penalty.weight_ridge.expand(len(variances), -1), penalty.bias_ridge[None]])
-    rates = 1 / (_CURVATURE * torch.cat([variances, variances.new_ones(1)])[:, None] + ridge)
-    weight = previous = torch.zeros_like(ridge)
-    for step in range(_STEPS):
-        weight, previous = previous.lerp(weight, 1 + step / (step + 3)), weight
-        errors = targets - shares * torch.addmm(start, rows, weight).softmax(dim=1)
-        weight = weight + rates * (rows.T @ errors / len(rows) - ridge * weight)
-    weight = weight / penalty.sharpness
-    return HeadUpdate(weight[:-1], weight[-1])
+    This is known as logit adjustment.
+    """
 
 
 Anchor = HeadPenalty  # its name in an Adapter that was pickled at format 3
+
+
+def fit_head(
+    coordinates: Tensor,
+    variances: Tensor,
+    logits: Tensor,
+    targets: Tensor,
+    penalty: HeadPenalty,
+    steps: int = _STEPS,
+    reach: Tensor | None = None,
+) -> HeadUpdate:
+    """The change to `logits` that fits the [N, classes] `targets`, by Nesterov's accelerated gradient.
+
+    The `coordinates` are centred and on principal axes, so their `variances` give each axis its step size.
+    A row weighs as much as the sum of its targets. `reach` is an orthonormal [classes, rank] basis of the
+    changes to the logits that are allowed, if not all are.
+    """
+    # The bias is the weight of one more axis, which is constant.
+    rows = F.pad(coordinates, (0, 1), value=1.0)
+    ridge = torch.cat([penalty.weight_ridge.expand(len(variances), -1), penalty.bias_ridge[None]])
+    step_sizes = 1 / (_CURVATURE * F.pad(variances, (0, 1), value=1.0)[:, None] + ridge)
+    start = penalty.sharpness * logits + penalty.offset
+    row_weights = targets.sum(dim=1, keepdim=True)
+    tiles = list(
+        zip(*(part.split(_ROWS_AT_ONCE) for part in (rows, start, targets, row_weights)), strict=True)
+    )
+
+    weight = previous = torch.zeros_like(ridge)
+    for step in range(steps):
+        momentum = step / (step + 3)
+        ahead = previous.lerp(weight, 1 + momentum)
+        gradient = ridge * ahead
+        for tile_rows, tile_start, tile_targets, tile_weights in tiles:
+            probs = torch.addmm(tile_start, tile_rows, ahead).softmax(dim=1)
+            errors = tile_weights * probs - tile_targets
+            gradient = torch.addmm(gradient, tile_rows.T, errors, alpha=1 / len(rows))
+        if reach is not None:
+            gradient = gradient @ reach @ reach.T
+        previous = weight
+        weight = ahead - step_sizes * gradient
+    weight = weight / penalty.sharpness
+    return HeadUpdate(weight[:-1], weight[-1])

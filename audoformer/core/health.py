@@ -1,4 +1,4 @@
-"""Figures that describe a model's predictions. Adaptation works towards most, so they do not judge it."""
+"""Figures that describe a model's predictions. Adaptation optimises most, so they cannot judge it."""
 
 import math
 from typing import Any
@@ -8,31 +8,40 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from audoformer.core.centroids import assign_to_centroids
-from audoformer.core.clustering import adjusted_mutual_information, k_means
 from audoformer.core.judge import effective_classes
 from audoformer.core.outputs import Outputs
 from audoformer.core.sample import Sample
 
-# A run's images are in the order of their digests, so the first few thousand are a fair sample.
 SAMPLE = 3000
+"""The costlier figures use this many images. A run sorts by digest, so its first ones are a fair sample."""
+_SHUFFLES = 8
 
 
 def measure(before: Outputs, now: Outputs) -> dict[str, Any]:
-    """The figures that are logged at each refresh."""
-    predicted, sample = now.logits.argmax(dim=1), now.map(lambda part: part[:SAMPLE])
+    """The figures that need no neighbour graph. Training logs them whenever it labels the images again."""
+    predicted = now.logits.argmax(dim=1)
     counts = predicted.bincount(minlength=now.logits.shape[1])
+    sample = now.map(lambda part: part[:SAMPLE])
+    clusters, _ = assign_to_centroids(F.normalize(sample.features), sample.logits)
+    agreement = None
+    if sample.aux_features is not None and sample.aux_logits is not None:
+        aux_clusters, _ = assign_to_centroids(F.normalize(sample.aux_features), sample.aux_logits)
+        agreement = _share(clusters == aux_clusters)
     return {
         "changed_share": _share(predicted != before.logits.argmax(dim=1)),
         "effective_classes": float(effective_classes(counts)),
-        "agreement": _agreement(sample),
-        "class_ami": class_ami(sample.features, sample.logits),
+        "agreement": agreement,
+        "class_ami": adjusted_mutual_information(predicted[:SAMPLE], clusters),
         "nuclear_norm": nuclear_norm(sample.logits),
         "class_shares": [round(share, 6) for share in (counts / len(predicted)).tolist()],
     }
 
 
 def compare(sample: Sample, before: Outputs, after: Outputs) -> dict[str, Any]:
-    """The coherence is in the unadapted model's graph, which adaptation cannot have bent its way."""
+    """The "before" and "after" of a summary's `health`.
+
+    Both coherences use the original model's neighbour graph, which the adaptation has not changed.
+    """
 
     def figures(now: Outputs) -> dict[str, Any]:
         predicted = sample.of_nodes(now.logits).argmax(dim=1)
@@ -41,27 +50,38 @@ def compare(sample: Sample, before: Outputs, after: Outputs) -> dict[str, Any]:
     return {"before": figures(before), "after": figures(after)}
 
 
-def class_ami(features: Tensor, logits: Tensor) -> float:
-    """The adjusted mutual information of the predictions and a k-means clustering of the features."""
-    predicted = logits.argmax(dim=1)
-    return adjusted_mutual_information(predicted, k_means(F.normalize(features), len(predicted.unique())))
-
-
 def nuclear_norm(logits: Tensor) -> float:
-    """Of the softmax matrix, as a share of its largest value: 1 for sure predictions in equal shares."""
-    # From the Gram matrix, which is faster than an SVD. Its roots need float64, which mps lacks.
-    probs = (logits.cpu() if logits.is_mps else logits).softmax(dim=1).double()
+    """The softmax matrix's nuclear norm over its largest value: 1 for sure predictions in equal shares."""
+    # The Gram matrix's eigenvalues cost less than an SVD, but their roots need float64.
+    probs = logits.cpu().softmax(dim=1).double()
     gram = probs.T @ probs if len(probs) > probs.shape[1] else probs @ probs.T
-    norm = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt().sum()
-    return float(norm) / math.sqrt(min(logits.shape) * len(logits))
+    singular_values = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
+    return float(singular_values.sum()) / math.sqrt(min(logits.shape) * len(logits))
 
 
-def _agreement(outputs: Outputs) -> float | None:
-    if outputs.aux_features is None or outputs.aux_logits is None:
-        return None
-    main, _ = assign_to_centroids(F.normalize(outputs.features), outputs.logits)
-    auxiliary, _ = assign_to_centroids(F.normalize(outputs.aux_features), outputs.aux_logits)
-    return _share(main == auxiliary)
+def adjusted_mutual_information(first: Tensor, second: Tensor) -> float:
+    """How well two labellings match: 0 by chance, and 1 if they make the same groups.
+
+    scikit-learn has this too, but importing it would add a second to every run.
+    """
+    first, second = first.cpu(), second.cpu()
+    mean_entropy = (_entropy(first) + _entropy(second)) / 2
+
+    def mutual_information(other: Tensor) -> float:
+        pairs = first * (other.max() + 1) + other
+        return 2 * mean_entropy - _entropy(pairs)
+
+    generator = torch.Generator().manual_seed(0)
+    shuffled = [second[torch.randperm(len(second), generator=generator)] for _ in range(_SHUFFLES)]
+    by_chance = sum(map(mutual_information, shuffled)) / _SHUFFLES
+    if mean_entropy - by_chance < 1e-5:  # both have one group, or both a group for each row
+        return 1.0
+    return (mutual_information(second) - by_chance) / (mean_entropy - by_chance)
+
+
+def _entropy(labels: Tensor) -> float:
+    _, counts = labels.unique(return_counts=True)
+    return float(torch.special.entr(counts / len(labels)).sum())
 
 
 def _share(flags: Tensor) -> float:

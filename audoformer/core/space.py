@@ -1,4 +1,4 @@
-"""One encoder's view of the target: its embeddings on their principal axes, and their neighbour graph."""
+"""One encoder's embeddings of the target, on their principal axes, with their neighbour graph."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from audoformer_kernels.knn.graph import neighbour_graph
+from audoformer_kernels.knn.graph import nearest_others
 
 NEIGHBOURS = 8
 _AXES = 256  # the others hold little but noise
-_TINY = 1e-12
 
 
 class Axes(NamedTuple):
@@ -22,6 +21,7 @@ class Axes(NamedTuple):
     directions: Tensor
     """[width, axes]"""
     variances: Tensor
+    """Of the coordinates, in ascending order."""
 
     def coordinates(self, embeddings: Tensor) -> Tensor:
         return (embeddings - self.mean) @ self.directions
@@ -37,62 +37,75 @@ def eigendecomposition(symmetric: Tensor) -> tuple[Tensor, Tensor]:
     return values.clamp(min=0).to(symmetric), vectors.to(symmetric)
 
 
-def principal_axes(embeddings: Tensor) -> Axes:
-    (count, width), mean = embeddings.shape, embeddings.mean(dim=0)
-    centred = embeddings - mean
-    # Identical rows differ from their mean by its rounding, which must not be blown up.
-    unit = (centred.var(dim=0, correction=0).sum() + 1e-8 * mean.square().sum() + _TINY).sqrt()
-    unit = unit / min(width, 2 * _AXES) ** 0.5
-    centred /= unit
-    if count < width:  # the smaller of the two matrices has the same spectrum
-        variances, scores = eigendecomposition(centred @ centred.T / count)
-        directions = F.normalize(centred.T @ scores[:, -_AXES:], dim=0) * (variances[-_AXES:] > 1e-3)
-    else:
+def embedding_unit(embeddings: Tensor) -> Tensor:
+    """The length that counts as 1 on the principal axes, which gives a typical axis a variance near 1."""
+    variances, mean = torch.var_mean(embeddings, dim=0, correction=0)
+    # Identical rows differ from their mean by its rounding, which must not be magnified.
+    total_variance = variances.sum() + 1e-8 * mean.square().sum() + 1e-12
+    return (total_variance / min(embeddings.shape[1], 2 * _AXES)).sqrt()
+
+
+def principal_axes(embeddings: Tensor, most: int = _AXES) -> Axes:
+    """The `most` axes of the largest variance."""
+    count, width = embeddings.shape
+    mean = embeddings.mean(dim=0)
+    unit = embedding_unit(embeddings)
+    centred = (embeddings - mean).div_(unit)
+    if count >= width:
         variances, directions = eigendecomposition(centred.T @ centred / count)
-    return Axes(mean, directions[:, -_AXES:] / unit, variances[-_AXES:])
+        return Axes(mean, directions[:, -most:] / unit, variances[-most:])
+    # With few rows the Gram matrix is smaller than the covariance, and has the same eigenvalues.
+    variances, row_weights = eigendecomposition(centred @ centred.T / count)
+    directions = F.normalize(centred.T @ row_weights[:, -most:], dim=0)
+    is_more_than_rounding = variances[-most:] > 1e-3
+    return Axes(mean, directions * is_more_than_rounding / unit, variances[-most:])
 
 
 @dataclass
 class EmbeddingSpace:
     coordinates: Tensor
+    """[N, axes]"""
     variances: Tensor
     neighbours: Tensor
-    """[N, k] rows, the nearest first."""
+    """[N, k]: each row's nearest other rows, the nearest first."""
     similarities: Tensor
+    """[N, k]: the cosines to those neighbours."""
 
     @classmethod
     def of(cls, coordinates: Tensor, variances: Tensor, neighbours: int, knn: str) -> "EmbeddingSpace":
+        """Find the neighbours with the back end `knn`. A lone row is its own neighbour."""
         if len(coordinates) == 1:
-            alone = coordinates.new_ones(1, 1)
-            return cls(coordinates, variances, 0 * alone.long(), alone)
+            itself = coordinates.new_zeros(1, 1, dtype=torch.long)
+            return cls(coordinates, variances, itself, coordinates.new_ones(1, 1))
         k = min(neighbours, len(coordinates) - 1)
-        similarities, rows, _ = neighbour_graph(F.normalize(coordinates), k, knn)
+        similarities, rows = nearest_others(F.normalize(coordinates), k, knn)
         return cls(coordinates, variances, rows, similarities)
 
     @cached_property
     def points(self) -> Tensor:
+        """The coordinates, as rows of unit length."""
         return F.normalize(self.coordinates)
 
     @cached_property
     def whitened(self) -> Tensor:
-        """A few directions, such as style, hold most of the variance and little of the class."""
+        """Rows of unit length in which the largest axes are damped, since those often hold only style."""
         return F.normalize(self.coordinates * (self.variances + 1).rsqrt())
 
     @cached_property
     def mutual(self) -> Tensor:
-        """1 for a neighbour that has this row among its own."""
+        """[N, k]: 1 where a row is also among its neighbour's neighbours, and 0 elsewhere."""
         own = torch.arange(len(self.neighbours), device=self.neighbours.device)[:, None]
-        return torch.stack(
-            [(self.neighbours[rows] == own).any(dim=1) for rows in self.neighbours.T], 1
-        ).float()
+        by_rank = [(self.neighbours[rows] == own).any(dim=1) for rows in self.neighbours.T]
+        return torch.stack(by_rank, dim=1).float()
 
     @cached_property
     def weights(self) -> Tensor:
+        """[N, k]: the edges' weights, which favour near and mutual neighbours and sum to 1 in each row."""
         rank = torch.arange(self.neighbours.shape[1], device=self.neighbours.device)
         return F.normalize(self.similarities.clamp(min=1e-3) * (1 + 4 * self.mutual) / (3 + rank), p=1)
 
     def from_neighbours(self, values: Tensor) -> Tensor:
-        """Each row's weighted mean over its neighbours."""
+        """Each row's weighted mean of its neighbours' `values`."""
         return F.embedding_bag(self.neighbours, values, mode="sum", per_sample_weights=self.weights)
 
     def propagate(self, values: Tensor, steps: int = 4) -> Tensor:
@@ -109,12 +122,16 @@ class EmbeddingSpace:
         return (agreement - chance) / (1 - chance).clamp(min=1e-3)
 
 
+Space = EmbeddingSpace  # its name in an Adapter that was pickled at format 3
+
+
 def centroid_cosines(points: Tensor, probs: Tensor) -> Tensor:
-    """[N, classes], for unit rows. A row is left out of the centroids that it is compared with."""
+    """The [N, classes] cosines of unit-length rows to the class centroids that `probs` give.
+
+    A row is left out of the centroids that it is compared with.
+    """
     sums = probs.T @ points
     products = points @ sums.T
-    lengths = sums.square().sum(dim=1) - probs * (2 * products - probs)
-    return products.sub_(probs).mul_(lengths.clamp_(min=0).add_(0.01).rsqrt_())
-
-
-Space = EmbeddingSpace  # its name in an Adapter that was pickled at format 3
+    # Without row x of weight p, a centroid s becomes s - p x. Expand its product with x, and its length.
+    squared_lengths = sums.square().sum(dim=1) - probs * (2 * products - probs)
+    return products.sub_(probs).mul_(squared_lengths.clamp_(min=0).add_(0.01).rsqrt_())

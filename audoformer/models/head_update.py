@@ -1,4 +1,8 @@
-"""Put a fitted change to the logits into a model's own layers."""
+"""Writes a fitted change to the logits into a model's own layers.
+
+A model from another library has one linear classifier, which takes the change. The paper's network has a neck
+(a linear layer and BatchNorm) before its classifier, and there the neck takes it.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,26 +21,33 @@ _WEAKEST_DIRECTION = 0.02  # of the classifier's strongest; the neck cannot stee
 
 @torch.no_grad()
 def absorb(model: AudoFormer, update: HeadUpdate, embeddings: Tensor) -> None:
-    """The neck takes the change, and the classifier only where there is no neck. It takes the scale."""
-    position = {name: at for at, name in enumerate(model.classes)}
+    """Apply an `update` that reads the embeddings. The classifier takes its scale."""
+    # Where classes were merged, several rows of the classifier have the same class.
+    position = {name: index for index, name in enumerate(model.classes)}
     rows = [position[name] for name in model.rows]
-    with _running_statistics(model):
-        _add_to_logits(model, update.weight[:, rows], update.bias[rows], embeddings)
+    if isinstance(model.classifier, nn.Linear):
+        _add_to_classifier(model, update.weight[:, rows], update.bias[rows], embeddings)
+    else:
+        _add_to_neck(model, update.weight[:, rows], update.bias[rows], embeddings)
     for name, weight in model.classifier.named_parameters():
-        if name != "direction":
+        if name != "direction":  # a weight-normalised layer has its scale in its magnitude
             weight.mul_(update.scale)
 
 
 def head_inputs(model: AudoFormer, outputs: Outputs) -> Tensor:
-    """What a change to the head reads: the embeddings, unless the neck is too narrow to pass it on."""
-    return outputs.embeddings if reachable_logits(model) is None else model.masks(outputs.features).detach()
+    """What an update should read: the embeddings, or the features if the neck cannot make every change."""
+    if reachable_logits(model) is None:
+        return outputs.embeddings
+    features: Tensor = model.masks(outputs.features).detach()
+    return features
 
 
 @torch.no_grad()
 def absorb_exactly(model: AudoFormer, update: HeadUpdate, embeddings: Tensor) -> None:
-    """Of an `update` that reads the `head_inputs`."""
+    """Apply an `update` that reads the `head_inputs`, so that the model gives exactly the updated logits."""
     if reachable_logits(model) is None:
-        return absorb(model, update, embeddings)
+        absorb(model, update, embeddings)
+        return
     classifier = model.classifier
     assert isinstance(classifier, WeightNormLinear)
     classifier.direction.copy_(classifier.magnitude * F.normalize(classifier.direction) + update.weight.T)
@@ -46,7 +57,10 @@ def absorb_exactly(model: AudoFormer, update: HeadUpdate, embeddings: Tensor) ->
 
 @torch.no_grad()
 def refit(model: AudoFormer, outputs: Outputs, targets: Tensor, scale: float = 1.0) -> None:
-    """Move the head towards the [N, classes] `targets`. Rows that are all 0 take no part."""
+    """Move the head towards the [N, classes] `targets`, after multiplying its logits by `scale`.
+
+    Rows of `targets` that are all 0 take no part.
+    """
     rows = targets.any(dim=1)
     if rows.any():
         logits = through_head(model, outputs).logits[rows]
@@ -58,30 +72,29 @@ def refit(model: AudoFormer, outputs: Outputs, targets: Tensor, scale: float = 1
 def fit_afresh(model: AudoFormer, embeddings: Tensor, targets: Tensor) -> None:
     """Replace the head's function by the one that fits the [N, classes] `targets`."""
     fitted = fit_probe(embeddings, torch.zeros_like(targets), targets, reachable_logits(model))
-    with _running_statistics(model):
-        basis = F.pad(torch.eye(embeddings.shape[1], device=embeddings.device), (0, 0, 0, 1))
-        logits = model.classify(basis)[1]
-    absorb(
-        model, HeadUpdate(fitted.weight - (logits[:-1] - logits[-1]), fitted.bias - logits[-1]), embeddings
-    )
+    # The head is affine, so its logits at 0 and at the unit vectors give its present weights.
+    unit_vectors = torch.eye(embeddings.shape[1], device=embeddings.device)
+    bias = head_outputs(model, torch.zeros_like(unit_vectors[:1])).logits[0]
+    weight = head_outputs(model, unit_vectors).logits - bias
+    absorb(model, HeadUpdate(fitted.weight - weight, fitted.bias - bias), embeddings)
 
 
 @torch.no_grad()
 def head_outputs(model: AudoFormer, embeddings: Tensor) -> Outputs:
-    """What the head gives in eval mode."""
-    with _running_statistics(model):
+    """The features and logits that the head gives for `embeddings`, in eval mode."""
+    with _neck_in_eval_mode(model):
         return Outputs(*model.classify(embeddings), None, None, embeddings)
 
 
 def through_head(model: AudoFormer, outputs: Outputs) -> Outputs:
-    """`outputs`, with the f and z that the head gives now."""
+    """`outputs`, with the features and logits that the head gives now."""
     features, logits, *_ = head_outputs(model, outputs.embeddings)
     return outputs._replace(features=features, logits=logits)
 
 
 @torch.no_grad()
 def reachable_logits(model: AudoFormer) -> Tensor | None:
-    """A basis of the changes that the neck can make, where that is not every change."""
+    """A basis of the changes to the logits that the neck can make. None if it can make them all."""
     if not len(model.neck) or model.rows != model.classes:
         return None
     _, strengths, directions = torch.linalg.svd(_classifier_weight(model), full_matrices=False)
@@ -90,7 +103,7 @@ def reachable_logits(model: AudoFormer) -> Tensor | None:
 
 
 @contextmanager
-def _running_statistics(model: AudoFormer) -> Iterator[None]:
+def _neck_in_eval_mode(model: AudoFormer) -> Iterator[None]:
     training = model.neck.training
     model.neck.eval()
     yield
@@ -98,7 +111,7 @@ def _running_statistics(model: AudoFormer) -> Iterator[None]:
 
 
 def _classifier_weight(model: AudoFormer) -> Tensor:
-    """[features, rows], with the masks and the weight normalisation applied."""
+    """The classifier's [features, rows] matrix, with the masks and the weight normalisation applied."""
     basis = torch.eye(model.feature_width, device=model.classifier.bias.device)
     weight: Tensor = model.classifier(model.masks(basis)) - model.classifier.bias
     return weight
@@ -112,21 +125,25 @@ def _constant_direction(embeddings: Tensor) -> Tensor:
     return direction
 
 
-def _add_to_logits(model: AudoFormer, weight: Tensor, bias: Tensor, embeddings: Tensor) -> None:
-    if isinstance(model.classifier, nn.Linear):
-        if not all(head["bias"] for head in getattr(model.backbone, "heads", ())):
-            # The original has no bias to export one into, so the embeddings' common part stands in for it.
-            weight, bias = weight + _constant_direction(embeddings)[:, None] * bias, 0 * bias
-        model.classifier.weight.add_(weight.T)
+def _add_to_classifier(model: AudoFormer, weight: Tensor, bias: Tensor, embeddings: Tensor) -> None:
+    assert isinstance(model.classifier, nn.Linear)
+    if all(head["bias"] for head in getattr(model.backbone, "heads", ())):
         model.classifier.bias.add_(bias)
-        return
+    else:
+        # The original has no bias to export one into, so the embeddings' common part stands in for it.
+        weight = weight + _constant_direction(embeddings)[:, None] * bias
+    model.classifier.weight.add_(weight.T)
+
+
+def _add_to_neck(model: AudoFormer, weight: Tensor, bias: Tensor, embeddings: Tensor) -> None:
     linear, norm = model.neck
     assert isinstance(linear, nn.Linear) and isinstance(norm, nn.BatchNorm1d)
     assert norm.running_mean is not None and norm.running_var is not None
     to_features = torch.linalg.pinv(_classifier_weight(model), rtol=_WEAKEST_DIRECTION)
     gain = norm.weight / (norm.running_var + norm.eps).sqrt()
     linear.weight.add_((weight @ to_features / gain).T)
-    # The same function, through the embeddings' own statistics: a training batch then sees what eval does.
+    # BatchNorm takes these embeddings' statistics, and its own weights make up for that, so that the model
+    # gives the same logits in training mode as in eval mode.
     variance, mean = torch.var_mean(linear(embeddings), dim=0)
     norm.bias.add_(bias @ to_features + gain * (mean - norm.running_mean))
     norm.weight.copy_(gain * (variance + norm.eps).sqrt())

@@ -1,120 +1,204 @@
-"""Scores `Adapter` on the suite, each data set by networks that were trained without it.
+"""Scores `Adapter` on the suite. Each data set is scored by networks that were trained without it.
 
-    python -m benchmarks.suite.score SUITE WORK [none|guide|labels ...]
+    python -m benchmarks.suite.score TASKS [--evidence none guide labels] [--folds FOLDER] [--out FOLDER]
 
-WORK is that of `benchmarks.suite.train`. The cuts and the losses are those of SUITE/score.py. Each target's
-figures go to results/suite-EVIDENCE.csv.
+It prints a summary, and writes each target's figures to suite-EVIDENCE.csv.
 """
 
+import argparse
 import csv
-import runpy
-import sys
 from pathlib import Path
 from statistics import fmean
-from types import SimpleNamespace
-from unittest import mock
 
 import torch
 
 from audoformer import Adapter
 from audoformer.core.adapter import fit_of
-from benchmarks.suite.train import FOLDS
+from benchmarks.suite import folds
+from benchmarks.suite.cuts import NO_CLASS, accuracy, cuts, is_loss, read_tasks
 
 RESULTS = Path(__file__).parents[1] / "results"
+FEWEST_IMAGES = {"none": 6, "guide": 6, "labels": 96}
+"""For each kind of evidence, the size of the smallest target that is scored."""
 LABELS = 30
+ASSURED = "no sign of harm"
+COLUMNS = (
+    "task",
+    "cut",
+    "images",
+    "gain",
+    "domain gain",
+    "calibration error",
+    "verdict",
+    "H-score",
+    "cost of unknown",
+    "later gain",
+    "later accuracy",
+    "later confidence",
+    "holdout agreement",
+    "labels' accuracy",
+    "later with guide",
+)
 
 
-def fitted(target, evidence):
-    """The adapter, and the truth of the rows that may be scored."""
-    given, truth = {}, target.labels.clone()
+def measure(task_folder, evidence, fold_folder=folds.COMMITTED):
+    """A row of figures for each cut of each task."""
+    rows = []
+    for name, whole in read_tasks(task_folder):
+        if evidence == "guide" and name == name.guide:
+            continue
+        with folds.networks_without(name.dataset, fold_folder):
+            for cut_name, (seen, domain) in cuts(whole, seed=str(name)).items():
+                if len(seen.labels) < FEWEST_IMAGES[evidence]:
+                    continue
+                row = {"task": str(name), "cut": cut_name} | on_the_cut(seen, domain, evidence)
+                if cut_name in ("whole", "some unknown"):
+                    row |= with_unknown(seen, evidence)
+                if cut_name == "whole":
+                    row |= on_later_images(whole, evidence)
+                rows.append(row)
+    return rows
+
+
+def guide_of(target):
+    return {"guide_embeddings": target.guide_embeddings, "guide_logits": target.guide_logits}
+
+
+def fit(target, evidence, **options):
+    """The fitted adapter, and which rows may be scored: not those whose labels it was given."""
+    scored = torch.ones(len(target.labels), dtype=torch.bool)
+    given = {}
     if evidence == "guide":
-        given = {"guide_embeddings": target.guide_embeddings, "guide_logits": target.guide_logits}
-    elif evidence == "labels":
-        given, truth[:LABELS] = {"labels": truth.where(torch.arange(len(truth)) < LABELS, -1)}, -1
-    return Adapter().fit(target.embeddings, target.logits, **given), truth
+        given = guide_of(target)
+    if evidence == "labels":
+        scored[:LABELS] = False  # a task's rows are in random order
+        given = {"labels": target.labels.where(~scored, -1)}
+    return Adapter(**options).fit(target.embeddings, target.logits, **given), scored
 
 
-def on_the_cut(seen, domain, evidence, suite):
-    (adapter, truth), accuracy = fitted(seen, evidence), suite.accuracy
-    probs, on_domain = (adapter.predict_proba(part.embeddings, part.logits) for part in (seen, domain))
-    # `unknown` only applies the detector, so one fit serves every figure.
-    fit, known = fit_of(adapter), truth >= 0
-    scores = fit.detector.scores(seen.embeddings, fit.head.apply(seen.embeddings, seen.logits))
-    predicted = probs.argmax(dim=1).where(scores <= fit.detector.threshold, -1)
-    right, found = (
-        100 * float((predicted == seen.labels)[rows].float().mean()) for rows in (known, seen.labels < 0)
-    )
+def gain(adapter, target):
+    probs = adapter.predict_proba(target.embeddings, target.logits)
+    return accuracy(probs, target.labels) - accuracy(target.logits, target.labels)
+
+
+def on_the_cut(seen, domain, evidence):
+    adapter, scored = fit(seen, evidence)
+    seen = seen.rows(scored & (seen.labels != NO_CLASS))
     return {
-        "images": int(known.sum()),
-        "gain": accuracy(probs, truth) - accuracy(seen.logits, truth),
-        "domain gain": accuracy(on_domain, domain.labels) - accuracy(domain.logits, domain.labels),
-        "calibration error": suite.calibration_error(probs, truth),
+        "images": len(seen.labels),
+        "gain": gain(adapter, seen),
+        "domain gain": gain(adapter, domain),
+        "calibration error": calibration_error(
+            adapter.predict_proba(seen.embeddings, seen.logits), seen.labels
+        ),
         "verdict": adapter.health_["verdict"],
-        "cost of unknown": accuracy(probs, truth) - right,
-        "H-score": 2 * right * found / (right + found + 1e-9),
     }
 
 
-def on_later_images(whole, evidence, suite):
-    """Adapted to half of the domain, and scored on the other half."""
-    half, accuracy = len(whole.labels) // 2, suite.accuracy
-    seen, later = whole.rows(slice(half)), whole.rows(slice(half, None))
-    adapter, truth = fitted(seen, evidence)
+def calibration_error(probs, labels):
+    """The expected calibration error, over bins of confidence that are a tenth wide."""
+    confidence, predicted = probs.max(dim=1)
+    excess = confidence - (predicted == labels).float()
+    by_bin = torch.bincount((10 * confidence).long(), weights=excess)
+    return float(by_bin.abs().sum()) / len(labels)
+
+
+def with_unknown(seen, evidence):
+    """With `unknown=True`: the H-score if some images have no class, and else the accuracy that it costs."""
+    adapter, scored = fit(seen, evidence, unknown=True)
+    seen = seen.rows(scored)
+    is_right = (adapter.predict(seen.embeddings, seen.logits) == seen.labels).float()
+    has_class = seen.labels != NO_CLASS
+    on_known = 100 * float(is_right[has_class].mean())
+    if has_class.all():
+        never_rejecting = accuracy(adapter.predict_proba(seen.embeddings, seen.logits), seen.labels)
+        return {"cost of unknown": never_rejecting - on_known}
+    on_unknown = 100 * float(is_right[~has_class].mean())
+    return {"H-score": 2 * on_known * on_unknown / (on_known + on_unknown + 1e-9)}
+
+
+def on_later_images(whole, evidence):
+    """Adapt to one half of the domain, and score the other half."""
+    half = len(whole.labels) // 2
+    seen = whole.rows(slice(half))
+    later = whole.rows(slice(half, None))
+    adapter, scored = fit(seen, evidence)
     probs = adapter.predict_proba(later.embeddings, later.logits)
     figures = {
-        "later gain": accuracy(probs, later.labels) - accuracy(later.logits, later.labels),
+        "later gain": gain(adapter, later),
         "later accuracy": accuracy(probs, later.labels),
         "later confidence": 100 * float(probs.amax(dim=1).mean()),
         "holdout agreement": fit_of(adapter).holdout.agreement,
-        "labels' accuracy": accuracy(adapter.probabilities_, truth),
+        "labels' accuracy": accuracy(adapter.probabilities_[scored], seen.labels[scored]),
     }
     if evidence == "guide":
-        guide = {"guide_embeddings": later.guide_embeddings, "guide_logits": later.guide_logits}
-        figures["later with guide"] = accuracy(
-            adapter.predict_proba(later.embeddings, later.logits, **guide), later.labels
-        )
+        together = adapter.predict_proba(later.embeddings, later.logits, **guide_of(later))
+        figures["later with guide"] = accuracy(together, later.labels)
     return figures
 
 
-def measure(folder, work, evidence, suite):
-    for name, whole in suite.tasks(Path(folder, "tasks")):
-        (fold,) = (fold for fold, datasets in FOLDS.items() if name.split(".")[0] in datasets)
-        if evidence == "guide" and ".names-" in name:
-            continue
-        with mock.patch("audoformer.core.weights.FILE", Path(work, f"weights-{fold}.safetensors")):
-            for cut, seen, domain in suite.cuts(name, whole):
-                if len(seen.labels) >= 6 + 3 * LABELS * (evidence == "labels"):
-                    later = on_later_images(whole, evidence, suite) if cut == "whole" else {}
-                    yield {"task": name, "cut": cut} | on_the_cut(seen, domain, evidence, suite) | later
+def summary(rows):
+    """The figures of docs/results.md, by name."""
 
+    def column(name, among=rows):
+        return [row[name] for row in among if name in row]
 
-def show(rows, suite):
-    suite.show(rows)
-    assured = [row for row in rows if row["verdict"] == "no sign of harm"]
-    print(f"no sign of harm: {len(assured)}, of which losses: {sum(map(suite.lost, assured))}")
-    closed, opened = (
-        [row for row in rows if (row["cut"] == "some unknown") == kind] for kind in (False, True)
-    )
-    h_score = fmean(row["H-score"] for row in opened)
-    costs = [row["cost of unknown"] for row in closed]
-    print(f"unknown: costs {fmean(costs):.1f}, at worst {max(costs):.0f}; H {h_score:.1f}")
+    def lost(row):
+        return is_loss(row["gain"], row["images"], row["domain gain"])
+
+    def worst(among):
+        return min((min(row["gain"], row["domain gain"]) for row in among if lost(row)), default=0)
+
     whole = [row for row in rows if row["cut"] == "whole"]
-    print({key: round(fmean(row[key] for row in whole), 1) for key in list(whole[0])[9:]})
-    gaps = [row["holdout agreement"] - row["later accuracy"] for row in whole if row["labels' accuracy"] > 95]
-    print("agreement less later accuracy, where the labels are over 95% right:", sorted(map(round, gaps)))
+    assured = [row for row in rows if row["verdict"] == ASSURED]
+    large_gains = [row for row in rows if row["gain"] > 5]
+    assured_gains = [row for row in large_gains if row["verdict"] == ASSURED]
+    well_labelled = [row for row in whole if row["labels' accuracy"] > 95]
+    close = [row for row in well_labelled if abs(row["holdout agreement"] - row["later accuracy"]) <= 5]
+    figures = {
+        "targets": len(rows),
+        "mean gain on whole domains": fmean(column("gain", whole)),
+        "losses": sum(map(lost, rows)),
+        "the worst loss": worst(rows),
+        f"losses among {ASSURED!r}": f"{sum(map(lost, assured))} of {len(assured)}",
+        "the worst of those": worst(assured),
+        "gains over 5 with that verdict": f"{len(assured_gains)} of {len(large_gains)}",
+        "holdout agreement within 5, with labels 95% right": f"{len(close)} of {len(well_labelled)}",
+        "the largest cost of unknown": max(column("cost of unknown")),
+    }
+    for name in COLUMNS:
+        if name not in ("task", "cut", "images", "verdict") and column(name):
+            figures[f"mean {name}"] = fmean(column(name))
+    return figures
 
 
-def main(folder, work, *kinds):
-    suite = SimpleNamespace(**runpy.run_path(str(Path(folder, "score.py"))))
-    for evidence in kinds or ("none", "guide", "labels"):
-        show(rows := list(measure(folder, work, evidence, suite)), suite)
-        with (RESULTS / f"suite-{evidence}.csv").open("w", newline="") as file:
-            writer = csv.DictWriter(file, rows[0], lineterminator="\n")
+def rounded(figures):
+    return {name: round(value, 3) if isinstance(value, float) else value for name, value in figures.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("tasks", type=Path, help="the folder of task files")
+    parser.add_argument("--evidence", nargs="+", choices=FEWEST_IMAGES, default=list(FEWEST_IMAGES))
+    parser.add_argument(
+        "--folds", type=Path, default=folds.COMMITTED, help="the folder of the folds' weights"
+    )
+    parser.add_argument("--out", type=Path, default=RESULTS, help="where to write the CSV files")
+    given = parser.parse_args()
+    given.out.mkdir(parents=True, exist_ok=True)
+    for evidence in given.evidence:
+        rows = measure(given.tasks, evidence, given.folds)
+        if not rows:
+            print(f"Evidence: {evidence}. No task can be scored with it.")
+            continue
+        with (given.out / f"suite-{evidence}.csv").open("w", newline="") as file:
+            writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
             writer.writeheader()
-            writer.writerows(
-                {k: round(v, 2) if isinstance(v, float) else v for k, v in row.items()} for row in rows
-            )
+            writer.writerows(map(rounded, rows))
+        print(f"Evidence: {evidence}")
+        for name, figure in rounded(summary(rows)).items():
+            print(f"  {name:52}{figure}", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

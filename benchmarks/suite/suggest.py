@@ -1,51 +1,58 @@
-"""What thirty suggested labels gain over thirty random ones, on the suite's whole domains.
+"""Measures what thirty suggested labels gain over thirty random ones, on the suite's whole domains.
 
-    python -m benchmarks.suite.suggest SUITE WORK [SEEDS]
+    python -m benchmarks.suite.suggest TASKS [--seeds 6] [--folds FOLDER]
 
-The networks are those of `benchmarks.suite.score`. Only rows that neither way labelled are scored.
+Each data set is scored by networks that were trained without it, on the rows that neither way labelled.
 """
 
-import runpy
-import sys
+import argparse
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
-from unittest import mock
 
 import torch
 
 from audoformer import Adapter
+from benchmarks.suite import folds
+from benchmarks.suite.cuts import accuracy, read_tasks
 from benchmarks.suite.score import LABELS
-from benchmarks.suite.train import FOLDS
 
 
 def advantage(target, seed):
-    embeddings, logits, truth = target[:3]
-    suggested = Adapter(seed=seed).fit(embeddings, logits).suggest(LABELS)
-    drawn = torch.randperm(len(truth), generator=torch.Generator().manual_seed(seed))[:LABELS]
-    right, scored = [], torch.ones_like(truth, dtype=torch.bool)
-    for rows in (suggested, drawn):
-        labels = torch.full_like(truth, -1).index_copy(0, rows, truth[rows])
-        adapter = Adapter(seed=seed).fit(embeddings, logits, labels=labels)
-        right.append((adapter.predict(embeddings, logits) == truth).float())
-        scored[rows] = False
-    return 100 * float((right[0] - right[1])[scored].mean())
+    """The accuracy with suggested labels less that with random ones, in points."""
+    count = len(target.labels)
+    suggested = Adapter(seed=seed).fit(target.embeddings, target.logits).suggest(LABELS)
+    drawn = torch.randperm(count, generator=torch.Generator().manual_seed(seed))[:LABELS]
+    scored = target.rows(~torch.isin(torch.arange(count), torch.cat([suggested, drawn])))
+
+    def accuracy_with(rows):
+        labels = torch.full_like(target.labels, -1)
+        labels[rows] = target.labels[rows]
+        adapter = Adapter(seed=seed).fit(target.embeddings, target.logits, labels=labels)
+        return accuracy(adapter.predict_proba(scored.embeddings, scored.logits), scored.labels)
+
+    return accuracy_with(suggested) - accuracy_with(drawn)
 
 
-def main(folder, work, seeds="6"):
-    found = defaultdict(list)
-    for name, whole in runpy.run_path(str(Path(folder, "score.py")))["tasks"](Path(folder, "tasks")):
-        dataset = name.split(".")[0]
-        (fold,) = (fold for fold, datasets in FOLDS.items() if dataset in datasets)
-        with mock.patch("audoformer.core.weights.FILE", Path(work, f"weights-{fold}.safetensors")):
-            found[dataset].append([advantage(whole, seed) for seed in range(int(seeds))])
-    found["all"] = [task for tasks in found.values() for task in tasks]
-    for name, tasks in found.items():
-        by_seed = list(map(fmean, zip(*tasks, strict=True)))
-        print(
-            f"{name:10}{len(tasks):3} tasks {fmean(by_seed):+6.2f}  by seed", *(f"{x:+.1f}" for x in by_seed)
-        )
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("tasks", type=Path, help="the folder of task files")
+    parser.add_argument("--seeds", type=int, default=6)
+    parser.add_argument(
+        "--folds", type=Path, default=folds.COMMITTED, help="the folder of the folds' weights"
+    )
+    given = parser.parse_args()
+
+    by_dataset = defaultdict(list)
+    for name, whole in read_tasks(given.tasks):
+        with folds.networks_without(name.dataset, given.folds):
+            by_dataset[name.dataset].append([advantage(whole, seed) for seed in range(given.seeds)])
+    by_dataset["all"] = [task for tasks in by_dataset.values() for task in tasks]
+    for dataset, tasks in by_dataset.items():
+        by_seed = [fmean(advantages) for advantages in zip(*tasks, strict=True)]
+        shown = " ".join(f"{mean:+.1f}" for mean in by_seed)
+        print(f"{dataset:10}{len(tasks):3} tasks {fmean(by_seed):+6.2f}  by seed {shown}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,76 +1,235 @@
-"""Trains the core's networks, and writes them to `audoformer/core/weights.safetensors`.
+"""Trains the core's two networks. docs/learnt-core.md describes the stages.
 
-    python -m benchmarks.suite.train SUITE DATA FASHION_MNIST WORK
+    python -m benchmarks.suite.train TASKS DATA FASHION_MNIST WORK [--recipe short] [--folds-only]
 
-SUITE has the suite's `tasks`, and DATA the images. Each step leaves its result in WORK, and is skipped where
-that is there already. WORK/weights-FOLD.safetensors have seen none of that fold's data sets, and are what
-`benchmarks.suite.score` measures. It takes about three hours on one core.
+It writes WORK/folds/fold-N.safetensors, each trained without one fold's data sets, and
+WORK/weights.safetensors, trained on them all. Run again, it repeats only the stages that are unfinished,
+or whose code, settings or inputs have changed.
 """
 
-import sys
+import argparse
+import shutil
 from pathlib import Path
+from typing import NamedTuple
 
-from safetensors.torch import load_file, save_file
+from huggingface_hub import snapshot_download
 
-from audoformer.core import weights
-from audoformer.core.propagation import Propagation
-from benchmarks.suite import encode, episodes, judge, propagation
+from benchmarks.suite.training import encode, episodes, judge, labelling
+from benchmarks.suite.training.stages import Stages
 
-FOLDS = {"0": ("office", "aerial"), "1": ("pacs", "grocery"), "2": ("waste", "shapes", "imagenet", "fashion")}
-EPISODES = {"0": 6000, "1": 5000, "cuts": 5000, "names": 2000, "collapsed": 1200, "misleading": 6000}
-# The network first learns to gain; then, on harder cuts and at a higher price, not to lose; and last, not to
-# trust neighbours that share only a background.
-STAGES = (
-    (("0", "1"), {"steps": 4200, "harm": 25, "rate": 0.004}),
-    (("1", "cuts", "names"), {"steps": 2000, "harm": 45, "rate": 0.0015}),
-    ((*EPISODES, "misleading"), {"steps": 6500, "harm": 45, "rate": 0.002}),
+
+class Recipe(NamedTuple):
+    images_per_domain: int
+    altered_looks: int
+    """How many corrupted copies of each domain are encoded."""
+    scale: float
+    """The share of the episodes and steps below that is used."""
+
+    def scaled(self, count):
+        return max(1, round(count * self.scale))
+
+
+RECIPES = {
+    "full": Recipe(images_per_domain=620, altered_looks=2, scale=1.0),
+    "short": Recipe(images_per_domain=400, altered_looks=1, scale=1 / 3),
+    "tiny": Recipe(images_per_domain=60, altered_looks=1, scale=0.002),  # only shows that the command runs
+}
+
+FOLDS = (("office", "aerial"), ("pacs", "grocery"), ("waste", "shapes", "imagenet", "fashion"))
+IMAGE_FOLDERS = {"office": "office31", "pacs": "pacs", "waste": "waste", "aerial": "aerial"}
+"""The data sets whose images are encoded, and their folders in DATA."""
+FASHION_PARTS = 3
+ENCODERS = {
+    "resnet18": "timm/resnet18.a1_in1k",
+    "resnet50": "timm/resnet50.a1_in1k",
+    "dinov2": "facebook/dinov2-small",
+}
+
+EPISODE_SETS = {
+    # name: (the kind of episode, how many)
+    "general": ("general", 6000),
+    "more general": ("general", 5000),
+    "suite cuts": ("suite cut", 5000),
+    "wrong names": ("wrong names", 2000),
+    "collapsed": ("collapsed", 1200),
+    "misleading": ("misleading", 6000),
+}
+
+
+class Phase(NamedTuple):
+    episode_sets: tuple[str, ...]
+    """A set that is named twice is drawn twice as often."""
+    steps: int
+    harm_weight: float
+    learning_rate: float
+
+
+PHASES = (
+    # The labelling network first learns to gain.
+    Phase(("general", "more general"), steps=4200, harm_weight=25, learning_rate=0.004),
+    # Then it learns not to lose, on harder cuts and at a higher price.
+    Phase(("more general", "suite cuts", "wrong names"), steps=2000, harm_weight=45, learning_rate=0.0015),
+    # Last, it learns not to trust neighbours that share only a background.
+    Phase((*EPISODE_SETS, "misleading"), steps=6500, harm_weight=45, learning_rate=0.002),
 )
+JUDGE_EPISODE_SETS = ("general", "suite cuts", "wrong names", "collapsed", "misleading")
+JUDGE_STEPS = 20_000
 
 
-def after_stages(work, fold, stages):
-    if not (file := Path(work, f"propagation-{fold}-{len(stages)}.safetensors")).exists():
-        names, schedule = stages[-1]
-        pool = [one for one in episodes.load(work, *names) if one.dataset not in FOLDS.get(fold, ())]
-        start = after_stages(work, fold, stages[:-1]) if stages[:-1] else None
-        save_file(propagation.trained(pool, network=start, **schedule).state_dict(), file)
-    network = Propagation()
-    network.load_state_dict(load_file(file))
-    return network
+def train(tasks, data, fashion, work, recipe_name, folds_only=False):
+    recipe = RECIPES[recipe_name]
+    stages = Stages(work / "stages")
+    folds = assign_folds(tasks)
+    datasets = sorted(dataset for fold in folds for dataset in fold)
 
+    encoded = encode_images(stages, recipe, data, fashion)
+    episode_files = draw_episodes(stages, recipe, tasks, encoded)
 
-def labelling_network(work, fold):
-    """Going a quarter of the way back to the last stage's start loses less on unseen data sets (WiSE-FT)."""
-    network, start = after_stages(work, fold, STAGES), after_stages(work, fold, STAGES[:-1]).state_dict()
-    network.load_state_dict({key: part.lerp(start[key], 0.25) for key, part in network.state_dict().items()})
-    return network
-
-
-def outcomes_of(work, fold):
-    """On the fold's data sets, and on a third of the synthetic episodes."""
-    if not (file := Path(work, f"outcomes-{fold}.safetensors")).exists():
-        pool = episodes.load(work, "0", "cuts", "names", "collapsed", "misleading")
-        unseen = [episode for episode in pool if episode.dataset in FOLDS[fold]]
-        unseen += [episode for episode in pool if episode.dataset == "synthetic"][int(fold) :: len(FOLDS)]
-        save_file(judge.outcomes(labelling_network(work, fold), unseen)._asdict(), file)
-    return judge.Outcomes(**load_file(file))
-
-
-def main(suite, data, fashion, work):
-    if not Path(work, "encoded").exists():
-        encode.main(data, fashion, work)
-    for name, count in EPISODES.items():
-        if not Path(work, f"episodes-{name}.pt").exists():
-            episodes.write(suite, work, name, count)
-    outcomes = {fold: outcomes_of(work, fold) for fold in FOLDS}
-    for fold in (*FOLDS, "all"):
-        networks = weights.Networks()
-        networks.propagation = labelling_network(work, fold)
-        networks.judge = judge.trained([part for other, part in outcomes.items() if other != fold])
-        save_file(
-            networks.state_dict(),
-            Path(work, f"weights-{fold}.safetensors") if fold in FOLDS else weights.FILE,
+    # The judge learns from what each fold's labelling network does on the data sets that it has not seen.
+    networks = []
+    outcomes = []
+    for number, held_out in enumerate(folds):
+        network = train_labelling(stages, recipe, episode_files, f"fold-{number}", held_out)
+        networks.append(network)
+        outcomes.append(
+            stages.run(
+                f"outcomes.fold-{number}",
+                judge.write_outcomes,
+                network_file=network,
+                episode_files=[episode_files[name] for name in JUDGE_EPISODE_SETS],
+                datasets=held_out,
+                synthetic_part=(number, len(folds)),
+            )
         )
+
+    def add_judge(name, network, outcome_files, trained_on):
+        return stages.run(
+            f"weights.{name}",
+            judge.train_and_write_both,
+            network_file=network,
+            outcome_files=outcome_files,
+            steps=recipe.scaled(JUDGE_STEPS),
+            provenance={"recipe": recipe_name, "trained_on": trained_on},
+        )
+
+    (work / "folds").mkdir(exist_ok=True)
+    for number, held_out in enumerate(folds):
+        other_outcomes = outcomes[:number] + outcomes[number + 1 :]
+        trained_on = [dataset for dataset in datasets if dataset not in held_out]
+        weights = add_judge(f"fold-{number}", networks[number], other_outcomes, trained_on)
+        shutil.copyfile(weights, work / "folds" / f"fold-{number}.safetensors")
+    if not folds_only:
+        network = train_labelling(stages, recipe, episode_files, "all", held_out=())
+        shutil.copyfile(add_judge("all", network, outcomes, datasets), work / "weights.safetensors")
+
+
+def assign_folds(tasks):
+    """The data sets of each fold. Those that FOLDS does not name are dealt out in turn."""
+    present = {file.name.split(".")[0] for file in tasks.glob("*.safetensors")} | {*IMAGE_FOLDERS, "fashion"}
+    folds = [[dataset for dataset in fold if dataset in present] for fold in FOLDS]
+    for position, dataset in enumerate(sorted(present.difference(*FOLDS))):
+        folds[position % len(folds)].append(dataset)
+    return folds
+
+
+def download_encoders():
+    return {
+        name: Path(snapshot_download(repository, allow_patterns=["config.json", "model.safetensors"]))
+        for name, repository in ENCODERS.items()
+    }
+
+
+def encode_images(stages, recipe, data, fashion):
+    """The file of each DATASET.DOMAIN.LOOK."""
+    domains = []
+    for dataset, folder_name in IMAGE_FOLDERS.items():
+        for folder in sorted(path for path in (data / folder_name).iterdir() if path.is_dir()):
+            domains.append((f"{dataset}.{folder.name}", encode.encode_class_folders, {"folder": folder}))
+    for part in range(FASHION_PARTS):
+        domains.append(
+            (f"fashion.part{part}", encode.encode_fashion_mnist, {"folder": fashion, "part": part})
+        )
+
+    encoders = download_encoders()
+    next_look = 0
+    encoded = {}
+    for domain, function, images in domains:
+        looks = ["plain"]
+        for _ in range(recipe.altered_looks):
+            looks.append(encode.ALTERED_LOOKS[next_look % len(encode.ALTERED_LOOKS)])
+            next_look += 1
+        for look in looks:
+            name = f"{domain}.{look}"
+            encoded[name] = stages.run(
+                f"encoded.{name}",
+                function,
+                **images,
+                count=recipe.images_per_domain,
+                look=look,
+                encoders=encoders,
+            )
+    return encoded
+
+
+def draw_episodes(stages, recipe, tasks, encoded):
+    """The file of each set of episodes."""
+    return {
+        name: stages.run(
+            f"episodes.{name.replace(' ', '-')}",
+            episodes.write_episodes,
+            task_folder=tasks,
+            encoded=encoded,
+            kind=kind,
+            count=recipe.scaled(count),
+            seed=name,
+        )
+        for name, (kind, count) in EPISODE_SETS.items()
+    }
+
+
+def train_labelling(stages, recipe, episode_files, name, held_out):
+    """The file of a labelling network that has seen none of the `held_out` data sets."""
+    after_phase = []
+    for number, phase in enumerate(PHASES):
+        after_phase.append(
+            stages.run(
+                f"labelling.{name}.phase-{number}",
+                labelling.train_and_write,
+                start_file=after_phase[-1] if after_phase else None,
+                episode_files=[episode_files[episode_set] for episode_set in phase.episode_sets],
+                held_out=held_out,
+                steps=recipe.scaled(phase.steps),
+                harm_weight=phase.harm_weight,
+                learning_rate=phase.learning_rate,
+            )
+        )
+    # Going a quarter of the way back to the last phase's start loses less on unseen data sets (WiSE-FT).
+    return stages.run(
+        f"labelling.{name}",
+        labelling.write_mixture,
+        first=after_phase[-1],
+        second=after_phase[-2],
+        share=0.25,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("tasks", type=Path, help="the folder of task files")
+    parser.add_argument(
+        "data", type=Path, help=f"holds {', '.join(IMAGE_FOLDERS.values())}, as DOMAIN/CLASS/*.jpg"
+    )
+    parser.add_argument("fashion", type=Path, help="holds Fashion-MNIST's t10k-*.gz files")
+    parser.add_argument("work", type=Path, help="where the stages and the weights are written")
+    parser.add_argument("--recipe", choices=RECIPES, default="full")
+    parser.add_argument(
+        "--folds-only", action="store_true", help="leave out the networks that see every data set"
+    )
+    given = parser.parse_args()
+    if not any(given.tasks.glob("*.safetensors")):
+        parser.error(f"{given.tasks} holds no task files.")
+    train(given.tasks, given.data, given.fashion, given.work, given.recipe, given.folds_only)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

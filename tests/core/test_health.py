@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from sklearn.metrics import adjusted_mutual_info_score
 
 import audoformer
-from audoformer.core import clustering, health
+from audoformer.core import health
 from tests.support import QUICK, logged, outputs_of, write_images
 
 TRUTH = torch.arange(6).repeat(20)
@@ -36,11 +36,12 @@ def test_the_adjusted_mutual_information_is_scikit_learns(kept):
     first, other = torch.randint(12, (2, 400), generator=random)
     second = first.where(torch.rand(400, generator=random) < kept, other)
     expected = adjusted_mutual_info_score(first, second)
-    assert clustering.adjusted_mutual_information(first, second) == pytest.approx(expected, abs=0.01)
+    assert health.adjusted_mutual_information(first, second) == pytest.approx(expected, abs=0.01)
 
 
-def test_k_means_finds_separate_groups():
-    assert adjusted_mutual_info_score(TRUTH, clustering.k_means(F.normalize(TOKENS), 6)) == pytest.approx(1)
+def test_predictions_that_cut_across_the_clusters_have_a_low_class_ami():
+    at_random = predicting(torch.randint(6, (120,), generator=torch.Generator().manual_seed(0)))
+    assert health.measure(at_random, at_random)["class_ami"] < 0.15
 
 
 @pytest.fixture(scope="module")
