@@ -10,7 +10,7 @@ import timm
 import torch
 
 import audoformer
-from audoformer.data.loaders.batches import Batch
+from audoformer.data.loaders.batches import Batch, Batches
 from audoformer.data.loaders.decoder import BatchDecoder
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.models.architecture import Architecture
@@ -20,6 +20,7 @@ from audoformer.models.network import AudoFormer
 from audoformer.models.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
 from audoformer.runtime import hardware
+from audoformer.runtime.processes import ALONE
 from audoformer.settings import Settings
 from benchmarks.harness.arithmetic import beside_the_product_rate, counted_flops
 from benchmarks.harness.timing import in_turns
@@ -38,8 +39,9 @@ def our_pass(model, pixels, precision):
     settings, how = Settings(precision=precision), model.preprocessing
     size = BatchDecoder([how], settings, pixels.device, Reporter(quiet=True)).batch_size_for(len(pixels))
     batches = [Batch(list(range(len(part))), {how: part}) for part in pixels.split(size)]
-    encode = BatchEncoder(model, settings, pixels.device)
-    return lambda: torch.cat([encode(batch) for batch in batches])
+    stream = Batches(lambda _: iter(batches), pixels.device, ALONE, torch.zeros(len(pixels)))
+    encode = BatchEncoder(model, stream, settings, Reporter(quiet=True))
+    return lambda: torch.cat([encode(batch) for batch in stream])
 
 
 def in_onnx_runtime(vit, batch, folder):

@@ -3,7 +3,7 @@
 import importlib.util
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -43,7 +43,7 @@ def check_machine(settings: Settings, reporter: Reporter) -> torch.device:
 def running(settings: Settings) -> Iterator[None]:
     """Keeps to the precision, and turns the failures that a flag can avoid into a message that names it."""
     try:
-        with hardware.true_fp32(settings):
+        with hardware.without_tf32() if settings.precision == "fp32" else nullcontext():
             yield
     except (RuntimeError, MemoryError) as error:
         exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)

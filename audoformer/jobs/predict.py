@@ -216,7 +216,7 @@ def _classify(
         reader = reader_for_inference(data, labels, network, settings, device, reporter, guide)
         batches = reader.batches()
         table = torch.empty(batches.image_count, 2 * count + 1)
-        for rows, results in to_host(_top_classes(network, guide, batches, settings, count)):
+        for rows, results in to_host(_top_classes(network, guide, batches, settings, reporter, count)):
             table[rows] = results
         batches.share_results(table)
         images = reader.finish()
@@ -229,11 +229,16 @@ def _classify(
 
 @torch.no_grad()
 def _top_classes(
-    network: AudoFormer, guide: RunGuide | None, batches: Batches, settings: Settings, count: int
+    network: AudoFormer,
+    guide: RunGuide | None,
+    batches: Batches,
+    settings: Settings,
+    reporter: Reporter,
+    count: int,
 ) -> Iterator[tuple[list[int], Tensor]]:
     """Each batch's rows and results: the `count` likeliest classes, their probabilities, an unknown score."""
-    encode = BatchEncoder(network, settings, batches.device)
-    encode_by_guide = BatchEncoder(guide.network, settings, batches.device) if guide else None
+    encode = BatchEncoder(network, batches, settings, reporter)
+    encode_by_guide = BatchEncoder(guide.network, batches, settings, reporter) if guide else None
     detector = None
     if network.detector:
         detector = Detector._make(part.to(batches.device) for part in network.detector)

@@ -93,22 +93,23 @@ def autocast(device: torch.device, precision: str) -> Any:
 
 
 @contextmanager
-def true_fp32(settings: Settings) -> Iterator[None]:
-    """Where fp32 was asked for, turn off TF32: cuDNN's convolutions use it by default, and keep 11 bits."""
-    backends: Any = torch.backends  # the switches are made at run time
-    cudnn, products = backends.cudnn, (backends.cuda.matmul, backends.mkldnn.matmul)
+def without_tf32() -> Iterator[None]:
+    """Compute float32 in full. By default cuDNN's convolutions use TF32, which keeps only 11 bits."""
+    backends: Any = torch.backends  # its switches are made at run time, so mypy does not know them
+    cudnn = backends.cudnn
+    products = backends.cuda.matmul, backends.mkldnn.matmul
     # PyTorch has two sets of switches. Only the newer can always be read, and only the older sets both alike.
     with ExitStack() as undo:
-        if settings.precision == "fp32":
-            for switch in (*products, cudnn.conv, cudnn.rnn):
-                undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-            if cudnn.conv.fp32_precision == "tf32":
-                undo.callback(setattr, cudnn, "allow_tf32", True)
-                cudnn.allow_tf32 = False
-                cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
-            if lowered := {switch.fp32_precision for switch in products} & {"tf32", "bf16"}:
-                undo.callback(torch.set_float32_matmul_precision, "medium" if "bf16" in lowered else "high")
-                torch.set_float32_matmul_precision("highest")
+        for switch in (*products, cudnn.conv, cudnn.rnn):
+            undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        if cudnn.conv.fp32_precision == "tf32":
+            undo.callback(setattr, cudnn, "allow_tf32", True)
+            cudnn.allow_tf32 = False
+            cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+        lowered = {switch.fp32_precision for switch in products} & {"tf32", "bf16"}
+        if lowered:
+            undo.callback(torch.set_float32_matmul_precision, "medium" if "bf16" in lowered else "high")
+            torch.set_float32_matmul_precision("highest")
         yield
 
 

@@ -23,8 +23,8 @@ from audoformer.data.loaders.decoder import BatchDecoder, dali_installed
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.reader import ImageReader
 from audoformer.data.single_image import SingleImageReader
+from audoformer.models.embedding import disk_cache as cache_module
 from audoformer.models.embedding import embed
-from audoformer.models.embedding import embedding_cache as cache_module
 from audoformer.reporting import Reporter
 from audoformer.settings import Settings
 from tests.data.test_archives import write_parquet, write_tar, write_zip
@@ -158,7 +158,7 @@ def test_a_damaged_cache_is_computed_again_and_a_warning_is_never_cached_away(ad
     (file,) = embedding_cache.iterdir()
     assert (embedding_cache.stat().st_mode | file.stat().st_mode) & 0o077 == 0
     content = bytearray(file.read_bytes()[:-1])
-    content[len(file.name) + 40] ^= 1
+    content[len(file.name) + 8 * 32 + 40] ^= 1  # past the fingerprint, in the first embedding
     file.write_bytes(content)
     again, counts = adapt(photos)
     assert counts["encoded"] == 2 and "odd.tif" in (again / "summary.json").read_text()
@@ -340,13 +340,13 @@ def test_a_reader_never_writes_through_the_parents_progress_bar(forking, monkeyp
 @needs_linux
 def test_a_cache_of_many_passes_holds_no_file_open(tmp_path):
     def opened():
-        return cache_module.EmbeddingCache(tmp_path, "encoder", 1, Reporter())
+        return cache_module.DiskCache(tmp_path, "encoder", [1.0], (1,), Reporter())
 
     contents, before = [b"%032d" % at for at in range(50)], len(list(Path("/proc/self/fd").iterdir()))
     for at, content in enumerate(contents):
-        opened().add([single_image.ImageInfo(content, content)], np.full((1, 1), at))
+        opened().add([content], np.full((1, 1), at))
     cache = opened()
-    assert [int(cache.embedding(content)[0]) for content in contents] == list(range(50))
+    assert [int(cache.get(content)[0]) for content in contents] == list(range(50))
     assert len(list(Path("/proc/self/fd").iterdir())) < before + 10
 
 

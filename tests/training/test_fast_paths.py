@@ -83,17 +83,17 @@ def test_the_cache_budget_changes_only_the_speed(adapt, images_held):
 
 
 def test_kept_views_are_reused_only_for_the_same_inputs(adapt, tmp_path, monkeypatch):
-    compute, computed = StateFeed._compute, []
-    monkeypatch.setattr(StateFeed, "_compute", lambda *arguments: computed.append(1) or compute(*arguments))
+    compute, computed = StateFeed._state, []
+    monkeypatch.setattr(StateFeed, "_state", lambda *arguments: computed.append(1) or compute(*arguments))
     settings = {"train_blocks": 1, "cached_views": 2, "cache_dir": tmp_path / "views"}
     first, _ = adapt("first", **settings)
     again, _ = adapt("again", **settings)
-    assert len(computed) == 2
+    assert len(computed) == 2 * 3  # a view is three batches
     assert_same_training(again, first, tolerance=0)
     adapt("other crop", **settings, seed=1)
-    assert len(computed) == 3
+    assert len(computed) == 3 * 3
     adapt("other blocks", **settings | {"train_blocks": 2})
-    assert len(computed) == 5
+    assert len(computed) == 5 * 3
     for file in (tmp_path / "views").iterdir():
         file.write_bytes(file.read_bytes()[:-10])
     assert_same_training(adapt("damaged", **settings)[0], first, tolerance=0)

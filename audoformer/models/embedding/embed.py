@@ -1,66 +1,25 @@
 """From batches of images to embeddings."""
 
+import copy
 import hashlib
-import json
 from collections.abc import Iterator, Sequence
-from importlib.metadata import version
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from audoformer.data.loaders.batches import Batch, Batches, model_inputs
 from audoformer.data.sampling import centre_crops
-from audoformer.data.single_image import ImageInfo
 from audoformer.data.transfer import to_host
 from audoformer.models.backbone import joined
-from audoformer.models.embedding.embedding_cache import EmbeddingCache, default_folder
-from audoformer.models.fingerprint import Encoder, Fingerprint, in_eval_mode
+from audoformer.models.embedding.disk_cache import DiskCache, open_cache
+from audoformer.models.fingerprint import Encoder, Fingerprint, depends_on_batch, in_eval_mode
 from audoformer.models.int8 import frozen_layers_in
-from audoformer.models.libraries.rebuilding import description
+from audoformer.models.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
 from audoformer.runtime import hardware
 from audoformer.settings import Settings
 
-
-class BatchEncoder:
-    """Runs one model's backbone on the centre crops of a batch, in the precision that was asked for."""
-
-    def __init__(
-        self, model: Encoder, settings: Settings, device: torch.device, will_train: bool = False
-    ) -> None:
-        """This moves the backbone to the device. If it `will_train`, only its frozen layers may use int8."""
-        self._backbone = model.backbone.to(device)
-        self._backbone.reference = settings.reference
-        self._preprocessing = model.preprocessing
-        self._device = device
-        self._precision = hardware.choose_precision(settings.precision, device)
-        self._int8_layers = frozen_layers_in(self._precision, self._backbone, will_train)
-        # The batch size changes the rounding too, and a repeated command should give the same bits.
-        self.arithmetic = f"{device.type}, {self._precision}, {settings.batch_size}"
-        """Names all that decides how the embeddings are rounded."""
-        if will_train and self._precision == "int8":
-            self.arithmetic += f", in {self._backbone.frozen_blocks} blocks"
-
-    @torch.no_grad()
-    def __call__(self, batch: Batch, places: Sequence[int] | None = None) -> Tensor:
-        """The embeddings, on the device, of the images at these `places` in the batch, or of them all."""
-        backbone = self._backbone
-        preprocessing = self._preprocessing
-        chosen = torch.arange(len(batch.rows)) if places is None else torch.tensor(places)
-        crops = centre_crops(len(chosen), preprocessing.margin)
-        images = model_inputs(batch.pixels[preprocessing], chosen, crops, preprocessing, backbone.reference)
-        with in_eval_mode(backbone), hardware.autocast(self._device, self._precision), self._int8_layers:
-            return joined([backbone.embed(part) for part in backbone.chunks(images)]).float()
-
-
-class _Result(NamedTuple):
-    """Says where a tensor of new embeddings belongs."""
-
-    model_index: int
-    rows: list[int]
-    infos: list[ImageInfo]
+_IMAGES_THAT_REPAY_A_COPY = 256  # of the weights, in bf16
 
 
 def embed(
@@ -78,52 +37,131 @@ def embed(
 
     `to_train` is the model that is going to be fine-tuned, if any. It matters only to --precision int8.
     """
-    encoders = [BatchEncoder(model, settings, batches.device, model is to_train) for model in models]
-    tables = [torch.empty(batches.image_count, model.backbone.embedding_width) for model in models]
-    caches = []
-    folder = Path(settings.cache_dir).expanduser() if settings.cache_dir else default_folder()
-    if fingerprints and batches.decoded_by and settings.cache_dir != "off" and not settings.reference:
-        for model, encoder, mark in zip(models, encoders, fingerprints, strict=True):
-            libraries = [version(name) for name in ("torch", "timm", "torchvision", "transformers", "pillow")]
-            facts = libraries, encoder.arithmetic, batches.decoded_by, mark.encoder_digest
-            text = json.dumps(
-                [facts, description(model.backbone), model.backbone], default=repr, sort_keys=True
-            )
-            name = hashlib.sha256(text.encode()).hexdigest()[:32]
-            caches.append(EmbeddingCache(folder, name, model.backbone.embedding_width, reporter))
-    from_cache = 0
+    tables = []
+    for index, model in enumerate(models):
+        encoder = BatchEncoder(model, batches, settings, reporter, will_train=model is to_train)
+        width = model.backbone.embedding_width
+        cache = None
+        if fingerprints and batches.decoded_by:
+            conditions = [batches.decoded_by, encoder.arithmetic]
+            cache = open_cache(model.backbone, fingerprints[index], (width,), conditions, settings, reporter)
+        tables.append(_EmbeddingTable(encoder, cache, torch.empty(batches.image_count, width)))
 
     def is_cached(content: bytes) -> bool:
-        return all(cache.spares_decoding(content) for cache in caches)
+        return all(table.cache and table.cache.get(content) is not None for table in tables)
 
-    def take_from_cache(model_index: int, row: int, info: ImageInfo) -> bool:
-        nonlocal from_cache
-        embedding = caches[model_index].embedding(info.content)
-        if embedding is not None:
-            tables[model_index].numpy()[row] = embedding
-            from_cache += 1
-        return embedding is not None
-
-    def new_embeddings() -> Iterator[tuple[_Result, Tensor]]:
-        for batch in batches.read(is_cached if caches else None):
-            for index, encode in enumerate(encoders):
-                for row, info in batch.cached.items():
-                    take_from_cache(index, row, info)
-                places = list(range(len(batch.rows)))
-                if caches:
-                    places = [
-                        at for at in places if not take_from_cache(index, batch.rows[at], batch.infos[at])
-                    ]
+    def new_embeddings() -> Iterator[tuple[tuple[_EmbeddingTable, dict[int, bytes | None]], Tensor]]:
+        for batch in batches.read(is_cached if tables else None):
+            for table in tables:
+                places = table.fill_from_cache(batch)
                 if places:
-                    infos = [batch.infos[at] for at in places] if caches else []
-                    yield _Result(index, [batch.rows[at] for at in places], infos), encode(batch, places)
+                    keys = {batch.rows[place]: _cache_key(batch, place) for place in places}
+                    yield (table, keys), table.encoder(batch, places)
 
-    for result, embeddings in to_host(new_embeddings()):
-        tables[result.model_index][result.rows] = embeddings
-        if caches:
-            caches[result.model_index].add(result.infos, embeddings.numpy())
+    for (table, keys), embeddings in to_host(new_embeddings()):
+        table.add(keys, embeddings)
+
     for table in tables:
-        batches.share_results(table)
-    if from_cache:
-        reporter.say(f"{from_cache:,} embeddings came from the cache, {folder}")
-    return tables
+        batches.share_results(table.embeddings)
+        if table.cache and table.from_cache:
+            reporter.say(f"{table.from_cache:,} embeddings came from the cache, {table.cache.folder}")
+    return [table.embeddings for table in tables]
+
+
+class BatchEncoder:
+    """Runs one model's backbone on the centre crops of each batch, in the precision that was asked for."""
+
+    def __init__(
+        self,
+        model: Encoder,
+        batches: Batches,
+        settings: Settings,
+        reporter: Reporter,
+        will_train: bool = False,
+    ) -> None:
+        """This moves the backbone to the device. If it `will_train`, only its frozen layers may use int8."""
+        device = batches.device
+        precision = hardware.choose_precision(settings.precision, device)
+        backbone = model.backbone.to(device)
+        backbone.reference = settings.reference
+        if depends_on_batch(backbone):
+            reporter.warn(
+                "The model has BatchNorm layers with no running statistics, as Tent leaves them. So an "
+                "image's result depends on the other images in its batch, and on --batch-size."
+            )
+        # Autocast keeps a ViT's residual stream in fp32, which costs a card about a third of its speed. Other
+        # models stay with autocast, since their code may not bear weights of another type.
+        self._has_bf16_weights = (
+            device.type == "cuda"
+            and precision == "bf16"
+            and isinstance(backbone, ViTBackbone)
+            and batches.image_count >= _IMAGES_THAT_REPAY_A_COPY
+        )
+        if self._has_bf16_weights:
+            backbone = copy.deepcopy(backbone).to(torch.bfloat16)
+        self._backbone = backbone
+        self._preprocessing = model.preprocessing
+        self._device = device
+        self._autocast_to = "fp32" if self._has_bf16_weights else precision
+        self._int8_layers = frozen_layers_in(precision, backbone, will_train)
+
+        int8_blocks = backbone.frozen_blocks if will_train and precision == "int8" else None
+        self.arithmetic = [device.type, precision, self._has_bf16_weights, int8_blocks, settings.batch_size]
+        """All that decides how the embeddings are rounded. A repeated command should give the same bits."""
+
+    @torch.no_grad()
+    def __call__(self, batch: Batch, places: Sequence[int] | None = None) -> Tensor:
+        """The embeddings, on the device, of the images at these `places` in the batch, or of them all."""
+        backbone = self._backbone
+        preprocessing = self._preprocessing
+        chosen = torch.arange(len(batch.rows)) if places is None else torch.tensor(places)
+        crops = centre_crops(len(chosen), preprocessing.margin)
+        images = model_inputs(batch.pixels[preprocessing], chosen, crops, preprocessing, backbone.reference)
+        if self._has_bf16_weights:
+            images = images.bfloat16()
+        with in_eval_mode(backbone), hardware.autocast(self._device, self._autocast_to), self._int8_layers:
+            return joined([backbone.embed(part) for part in backbone.chunks(images)]).float()
+
+
+class _EmbeddingTable:
+    """One model's embeddings, while they are being filled in."""
+
+    def __init__(self, encoder: BatchEncoder, cache: DiskCache | None, embeddings: Tensor) -> None:
+        self.encoder = encoder
+        self.cache = cache
+        self.embeddings = embeddings
+        self.from_cache = 0
+
+    def fill_from_cache(self, batch: Batch) -> list[int]:
+        """Take what the cache has for a batch. Returns the places of the images that are still to encode."""
+        for row, info in batch.cached.items():
+            self._take(row, info.content)
+        return [
+            place for place, row in enumerate(batch.rows) if not self._take(row, _cache_key(batch, place))
+        ]
+
+    def add(self, keys: dict[int, bytes | None], embeddings: Tensor) -> None:
+        """Store new embeddings. `keys` has the row of each, in order, and its key in the cache."""
+        self.embeddings[list(keys)] = embeddings
+        if self.cache:
+            has_key = [key is not None for key in keys.values()]
+            self.cache.add([key for key in keys.values() if key is not None], embeddings.numpy()[has_key])
+
+    def _take(self, row: int, key: bytes | None) -> bool:
+        values = self.cache.get(key) if self.cache and key else None
+        if values is None:
+            return False
+        self.embeddings.numpy()[row] = values
+        self.from_cache += 1
+        return True
+
+
+def _cache_key(batch: Batch, place: int) -> bytes | None:
+    """The key of an image's embedding, or None if it may not be cached."""
+    if not batch.infos or batch.infos[place].problem:
+        return None
+    info = batch.infos[place]
+    if info.warning or info.digest != info.content:
+        # A file is not decoded if its own hash is a key. This one has to be, so that it says the same again.
+        return hashlib.sha256(info.content).digest()
+    return info.content
