@@ -11,13 +11,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.models.backbone import Backbone
+from audoformer.models.encoder import Encoder
 from audoformer.models.network import AudoFormer
 from audoformer.runtime.hardware import without_tf32
 
@@ -25,16 +26,6 @@ _TOLERANCE = 1e-3  # the relative difference of outputs that counts as the round
 _IMAGES = 2
 _VALUES_AN_IMAGE = 16
 _RUNNING_MEAN = 3  # its place among the arguments of aten.batch_norm
-
-
-class Encoder(Protocol):
-    """Anything that turns images into embeddings: a classifier or a guide."""
-
-    @property
-    def backbone(self) -> Backbone: ...
-
-    @property
-    def preprocessing(self) -> Preprocessing: ...
 
 
 @dataclass(frozen=True, eq=False)

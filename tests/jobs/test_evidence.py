@@ -65,7 +65,7 @@ def test_a_guide_gives_its_librarys_answers_once_and_is_not_needed_afterwards(
             "overwrite": True,
         }
         summary = audoformer.adapt(source_model, target_images, tmp_path / "run", **settings)
-    assert sum(encoded) == 37
+    assert sum(encoded) == 37 + 2 * 2  # each run also takes its fingerprint, on two fixed images
     shutil.rmtree(copy)
 
     rows = predictions(tmp_path / "run/predictions.csv")

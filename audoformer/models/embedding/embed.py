@@ -12,7 +12,8 @@ from audoformer.data.sampling import centre_crops
 from audoformer.data.transfer import to_host
 from audoformer.models.backbone import joined
 from audoformer.models.embedding.disk_cache import DiskCache, open_cache
-from audoformer.models.fingerprint import Encoder, Fingerprint, depends_on_batch, in_eval_mode
+from audoformer.models.encoder import Encoder
+from audoformer.models.fingerprint import Fingerprint, depends_on_batch, in_eval_mode
 from audoformer.models.int8 import frozen_layers_in
 from audoformer.models.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
