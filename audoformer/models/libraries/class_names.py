@@ -15,6 +15,8 @@ MERGES_NAMES = "rows_of_one_name_are_one_class"
 """The key in an exported config that tells us, when we read it back, that --classes merged some rows."""
 # A short list under one of these keys may be about something other than the head's rows.
 _VAGUE_KEYS = ("labels", "categories")
+# These are the libraries' own keys, which scripts copy along even after they have replaced the head.
+_LIBRARY_KEYS = ("label_names", "id2label", "label2id")
 
 
 def merging_mark(names: list[str]) -> dict[str, bool]:
@@ -60,9 +62,7 @@ def _saved_names(classifier: Classifier, outputs: int, user_names_rows: bool) ->
     saved = [(key, names) for key, names in classifier.saved_names if names[0] != "LABEL_0"]
     candidates = [(key, names) for key, names in saved if len(names) == max(outputs, 2)]
     if not candidates:
-        # One spare row may be a background class, at either end. More are left over from pretraining.
-        short = [(key, names) for key, names in saved if len(names) < outputs - 1]
-        candidates = [(key, names) for key, names in short if key not in _VAGUE_KEYS]
+        candidates = [(key, names) for key, names in saved if _names_first_rows(key, names, outputs)]
     if not candidates:
         return []
     for (key, names), (other_key, other_names) in itertools.combinations(candidates, 2):
@@ -75,6 +75,14 @@ def _saved_names(classifier: Classifier, outputs: int, user_names_rows: bool) ->
             "Give --classes a file with every name in the head's order."
         )
     return candidates[0][1]
+
+
+def _names_first_rows(key: str, names: list[str], outputs: int) -> bool:
+    """Whether a list is short because the head's other rows are left over from pretraining."""
+    if key in _LIBRARY_KEYS:
+        return names_fit(names, outputs)
+    # A single spare row may be a background class, at either end.
+    return key not in _VAGUE_KEYS and len(names) < outputs - 1
 
 
 def _contradict(names: list[str], other_names: list[str]) -> bool:

@@ -30,6 +30,14 @@ from audoformer.models.origin import Origin
 
 _IMAGE_TOWERS = {"clip": "CLIPVisionModelWithProjection", "siglip": "SiglipVisionModel"}
 _PROMPTS_AT_ONCE = 64
+_TOKENISER_FILES = (
+    "tokenizer.json",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
+)
 
 
 class ZeroShotClassifier(nn.Module):
@@ -131,14 +139,13 @@ def embed_prompts(model: Any, files: ModelFiles, prompts: Sequence[str], device:
 
     The model's text tower is moved to `device`, and runs there.
     """
-    tokeniser = transformers.AutoTokenizer.from_pretrained(
-        files.name, trust_remote_code=False, **files.options
-    )
-    # Without its files, `transformers` makes a tokeniser that knows only its special tokens.
-    if set(tokeniser.get_vocab()) <= set(tokeniser.all_special_tokens):
+    if not files.find(*_TOKENISER_FILES):  # `transformers` would make up an empty one
         raise InputError(
             "it has no tokeniser, so it cannot read the class names. Save the tokeniser with it."
         )
+    tokeniser = transformers.AutoTokenizer.from_pretrained(
+        files.name, trust_remote_code=False, **files.options
+    )
     options = {
         "padding": True,
         "truncation": True,

@@ -6,38 +6,11 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import audoformer
 from audoformer import InputError
 from audoformer.data.class_files import read_class_prompts
 from tests.support import CLASSES, QUICK, predictions, weights
-
-
-@pytest.fixture(scope="module", params=["CLIP", "Siglip"])
-def towers(request, tmp_path_factory):
-    folder, kind = tmp_path_factory.mktemp("towers"), request.param
-    words = ["<pad>", "<unk>", "a", "photo", "of", "back", "pack", "bike", "mug", "sketch", ".", "<end>"]
-    tokeniser = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<unk>"))
-    tokeniser.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokeniser.post_processor = processors.TemplateProcessing("$A <end>", special_tokens=[("<end>", 11)])
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokeniser, pad_token="<pad>").save_pretrained(
-        folder
-    )
-    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    text = shape | {"vocab_size": 12, "max_position_embeddings": 12, "bos_token_id": 1, "eos_token_id": 11}
-    vision = shape | {"image_size": 24, "patch_size": 8}
-    torch.manual_seed(0)
-    if kind == "CLIP":
-        config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=12)
-        model, size = transformers.CLIPModel(config), {"size": 24, "crop_size": 24}
-    else:
-        model = transformers.SiglipModel(transformers.SiglipConfig(text_config=text, vision_config=vision))
-        model.logit_scale.data.fill_(3), model.logit_bias.data.fill_(-5)
-        size = {"size": {"height": 24, "width": 24}}
-    model.save_pretrained(folder)
-    getattr(transformers, f"{kind}ImageProcessor")(**size).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture
@@ -63,6 +36,7 @@ def test_it_gives_its_librarys_logits(towers, names, target_images):
 
     model = audoformer.load(towers, classes=names, prompt="a sketch of {}")
     assert model.classes == CLASSES
+    assert model.prompts == ["a sketch of back pack", "a sketch of bike", "a sketch of mug"]
     torch.testing.assert_close(model(pixels), expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(torch.stack(list(map(model.preprocess, pictures))), pixels, atol=0.02, rtol=0)
 
@@ -110,6 +84,9 @@ def test_what_is_missing_is_named(tmp_path, towers, names):
     bare = shutil.copytree(towers, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     with pytest.raises(InputError, match="Cannot load"):
         audoformer.load(bare, classes=names)
+    names.write_text("class 1\nclass 2\n")
+    with pytest.raises(InputError, match="names in words"):
+        audoformer.load(towers, classes=names)
     names.write_text("unheard\nunknown\nmug\n")
     with pytest.raises(InputError, match="'unheard' and 'unknown' as the same text"):
         audoformer.load(towers, classes=names)

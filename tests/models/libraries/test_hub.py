@@ -3,14 +3,18 @@
 import hashlib
 import importlib
 import re
+import shutil
 import time
 import urllib.error
+from pathlib import Path
 
 import huggingface_hub
 import pytest
+import torch
 import torchvision
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
+from safetensors.torch import load_file
 
 import audoformer
 from audoformer import InputError
@@ -121,3 +125,81 @@ def test_so_does_torchvisions(monkeypatch):
     monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", unreachable)
     with pytest.raises(InputError, match=r"check your connection .*not known"):
         audoformer.load("torchvision/squeezenet1_1")
+
+
+def downloaded(folder, name="someone/model"):
+    """Put the folder in the cache as `hf download` does: with no record of the files that it lacks."""
+    commit = "0" * 40
+    repository = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    return name
+
+
+def go_offline(hub, monkeypatch, how):
+    def refuse(request):  # as the library's own client does
+        raise huggingface_hub.errors.OfflineModeIsEnabled("offline mode is enabled")
+
+    hub.fault = refuse if how == "HF_HUB_OFFLINE" else drop
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", how == "HF_HUB_OFFLINE")
+
+
+def save_as(folder, form):
+    import timm
+    import transformers
+
+    if form == "timm's bin":
+        timm.models._hub.save_for_hf(shaken(timm.create_model("test_resnet", num_classes=3)), folder)
+        return folder
+    save_transformers(folder, "resnet")
+    weights = folder / "model.safetensors"
+    if form == "sharded":
+        module = transformers.AutoModelForImageClassification.from_pretrained(folder)
+        module.save_pretrained(folder, max_shard_size="2KB")
+        assert len(list(folder.glob("model-*.safetensors"))) > 1
+        weights.unlink(missing_ok=True)
+    elif form == "bin":
+        torch.save(load_file(weights), folder / "pytorch_model.bin")
+        weights.unlink()
+    else:
+        (folder / "preprocessor_config.json").unlink()
+    return folder
+
+
+@pytest.mark.parametrize("how", ["HF_HUB_OFFLINE", "no connection"])
+@pytest.mark.parametrize("form", ["sharded", "bin", "timm's bin"])
+def test_a_downloaded_model_loads_offline(tmp_path, hub, monkeypatch, images, form, how):
+    folder = save_as(tmp_path / "model", form)
+    name = downloaded(folder)
+    go_offline(hub, monkeypatch, how)
+    assert_close(by_us(name, images), by_us(folder, images))
+
+
+def test_only_offline_mode_takes_an_uncached_processor_for_absent(tmp_path, hub, monkeypatch, images):
+    folder = save_as(tmp_path / "model", "no processor")
+    name = downloaded(folder)
+    go_offline(hub, monkeypatch, "no connection")
+    with pytest.raises(InputError, match=r"no preprocessor_config\.json.*HF_HUB_OFFLINE=1"):
+        audoformer.load(name)
+    go_offline(hub, monkeypatch, "HF_HUB_OFFLINE")
+    with pytest.warns(UserWarning, match="Nothing states"):
+        assert_close(by_us(name, images), by_us(folder, images))
+
+
+def test_a_downloaded_guide_loads_offline(hub, monkeypatch, towers):
+    name = downloaded(towers)
+    go_offline(hub, monkeypatch, "HF_HUB_OFFLINE")
+    texts = [open_guide(guide, ["bike", "mug"], None).texts for guide in (name, str(towers))]
+    assert torch.equal(*texts)
+
+
+def test_what_the_cache_lacks_offline_is_named(tmp_path, hub, monkeypatch):
+    folder = save_as(tmp_path / "model", "sharded")
+    next(folder.glob("model-00002-*")).unlink()
+    name = downloaded(folder)
+    go_offline(hub, monkeypatch, "HF_HUB_OFFLINE")
+    with pytest.raises(InputError, match=r"shard model-00002.* is missing"):
+        audoformer.load(name)
+    with pytest.raises(InputError, match="not in the cache, and HF_HUB_OFFLINE is set"):
+        audoformer.load("someone/other")
