@@ -1,4 +1,4 @@
-"""Text from a user's file, and JSON as it is stored. `destination` does the writing."""
+"""Read a user's text file, and encode JSON as runs store it."""
 
 import io
 import json
@@ -12,7 +12,7 @@ NOT_UTF_8 = 'it is not UTF-8 text. Save it as UTF-8 (in Excel, "CSV UTF-8").'
 
 
 def read_text(file: Path | bytes, max_bytes: int, errors: str = "strict") -> str:
-    """A user's file, in UTF-8 or, as Excel and PowerShell can save it, UTF-16."""
+    """The text of a file, or of its bytes: UTF-8, or UTF-16 as Excel and PowerShell can save it."""
     try:
         with file.open("rb") if isinstance(file, Path) else io.BytesIO(file) as opened:
             content = opened.read(max_bytes + 1)
@@ -22,7 +22,8 @@ def read_text(file: Path | bytes, max_bytes: int, errors: str = "strict") -> str
     except OSError as error:
         raise InputError(f"{error.strerror}.") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"line {len(content[: error.start + 1].splitlines())}: {NOT_UTF_8}") from error
+        line = len(content[: error.start + 1].splitlines())
+        raise InputError(f"line {line}: {NOT_UTF_8}") from error
 
 
 def json_bytes(content: Mapping[str, Any]) -> bytes:

@@ -1,5 +1,6 @@
-"""What a listing is made of."""
+"""A listed image, and the rules for the names of images, splits and classes."""
 
+import functools
 import re
 import unicodedata
 from pathlib import Path
@@ -25,24 +26,36 @@ BESIDE_IMAGES = (
 )
 """Hugging Face's, Roboflow's and CVAT's names for the file that labels a folder."""
 
+_SPLIT_WORD = re.compile(
+    r"(trainval|train|test|val|eval|dev)(ing|id|idation|uation)?(set|data|image|img|label|list|file)?s?"
+)
+_SPLIT_SYNONYMS = {"dev": ("val",), "eval": ("val", "test"), "trainval": ("train", "val")}
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+
 
 class Entry(NamedTuple):
+    """An image that a folder, an archive or a list holds, with its label."""
+
     path: File
     label: str | int | None
     """A class name, an index into the model's classes, or nothing."""
     listed_at: tuple[Path, int] | None = None
-    """The list that named it, and the line."""
+    """The list file that names the image, and the line in it."""
 
     @property
     def origin(self) -> str:
-        """Where its label was found, for a message."""
-        return "{}, line {}".format(*self.listed_at) if self.listed_at else str(self.path)
+        """Where the label was found, for a message."""
+        if self.listed_at is None:
+            return str(self.path)
+        file, line = self.listed_at
+        return f"{file}, line {line}"
 
     @property
     def place(self) -> Path:
-        """The path whose folders may name its class. An archive's name, and all above it, do not."""
-        path = self.path
-        return path if isinstance(path, Path) else Path(str(path).removeprefix(str(path.archive)))
+        """The part of the path whose folders may name a class: for a member, its path inside the archive."""
+        if isinstance(self.path, Path):
+            return self.path
+        return Path(str(self.path).removeprefix(str(self.path.archive)))
 
 
 def is_image_name(name: str) -> bool:
@@ -53,15 +66,24 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
-def splits_in(name: str) -> set[str]:
-    """`train.csv`, `trainLabels.csv` and `train_images` are all of one split."""
-    return set(re.findall(r"(?<![a-z])(train|test|val)", name.lower()))
+@functools.lru_cache(maxsize=1024)
+def splits_in(name: str) -> frozenset[str]:
+    """Which of the splits "train", "val" and "test" a name mentions.
+
+    `trainLabels.csv`, `training_set` and `seg_train2` all mention "train". `valley` mentions none.
+    """
+    splits: set[str] = set()
+    for word in _WORD.findall(name):
+        match = _SPLIT_WORD.fullmatch(word.lower())
+        if match:
+            splits.update(_SPLIT_SYNONYMS.get(match[1], [match[1]]))
+    return frozenset(splits)
 
 
 def class_key(name: str) -> str:
-    """What two spellings of one class share: `Back Pack` and `back_pack` have the same key.
-
-    A sign is no separator, so `A-` is not `A`, and nor is `1-2` the same as `12`.
-    """
-    text = re.sub(r"(?<=\d)([\s_]+|-)(?=\d)", "~", unicodedata.normalize("NFKC", name).casefold().strip())
+    """What two spellings of one class share: `Back Pack` and `back_pack` have the same key."""
+    text = unicodedata.normalize("NFKC", name).casefold().strip()
+    # A separator between digits counts, so that `1-2` is not `12`.
+    text = re.sub(r"(?<=\d)([\s_]+|-)(?=\d)", "~", text)
+    # Spaces, underscores and hyphens between words do not. A sign stays, so that `A-` is not `A`.
     return re.sub(r"(?<=[^\W_])-(?=[^\W_])|[\s_]+-[\s_]+|(?<=.)[\s_]+", "", text)

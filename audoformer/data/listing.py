@@ -1,28 +1,24 @@
 """Find the images in a folder, an archive or a list file, with whatever labels they come with."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from audoformer.data import archives
-from audoformer.data.archives.members import Index
-from audoformer.data.classes import UNLABELLED, ClassFinder, splits_called
-from audoformer.data.columns import NO_LABELS, single_label
-from audoformer.data.entries import (
-    BESIDE_IMAGES,
-    MAX_IMAGES,
-    Entry,
-    is_hidden,
-    is_image_name,
-    splits_in,
-)
+from audoformer.data.archives.members import Index, NamedMember
+from audoformer.data.classes import UNLABELLED, ClassFinder
+from audoformer.data.columns import CLS_FILES, NO_LABELS, label_headings, read_labels
+from audoformer.data.entries import BESIDE_IMAGES, MAX_IMAGES, Entry, is_image_name, splits_in
+from audoformer.data.folders import Parts, folder_labels, walk
 from audoformer.data.list_files import Listing, Row, read_list
-from audoformer.data.locating import Parts, locate
+from audoformer.data.locating import locate
+from audoformer.data.numbered_labels import resolve_numbers
 from audoformer.data.sources import File
+from audoformer.data.tables import Table
 from audoformer.data.typed_labels import meanings
 from audoformer.errors import InputError, naming, some_of
 from audoformer.reporting import Reporter
@@ -38,7 +34,7 @@ def is_frame(data: Any) -> bool:
 
 
 def image_named(name: str) -> File:
-    """The image that a run's predictions call so."""
+    """The file, or the member of an archive, that has this name in a run's predictions."""
     return archives.files_at([Path(name)])[0]
 
 
@@ -49,33 +45,15 @@ def list_images(
     label_column: str | None = None,
     processes: Processes = ALONE,
 ) -> list[Entry]:
-    """List a folder, a file or a pandas table. `classes` are the model's, if there is one yet."""
-    text, data = (data.to_csv(lineterminator="\n"), "DataFrame.csv") if is_frame(data) else (None, data)
-    # Links stay unresolved: a link's own place is what names its class.
-    location = Path(os.path.normpath(Path(data).expanduser().absolute()))
+    """List a folder, a file or a pandas table. `classes` are the model's, and empty for a source."""
     lister = _Lister(classes, reporter or Reporter(quiet=True), label_column, processes)
     try:
-        if text is not None:
-            entries = lister.from_list(_Table(location, text.encode(errors="surrogateescape")))
-        elif location.is_dir():
-            entries = lister.from_folder(location)
-        elif is_image_name(location.name) and archives.is_there(location):
-            entries = [Entry(image_named(str(location)), None)]
-        elif archive := archives.archive_of(location):
-            entries = lister.from_archives(
-                archive.parent, [(archive.name,)], inside=location.relative_to(archive).parts
-            )
-        elif not location.exists():
-            is_pattern = any(mark in location.name for mark in "*{")
-            raise InputError(
-                f"{data} does not exist." + " In place of a pattern, give the folder." * is_pattern
-            )
-        elif archives.is_archive_name(location.name):
-            entries = lister.from_archives(location.parent, [(location.name,)])
-            if not entries and location.suffix.lower() == ".parquet":  # then it is a table of paths
-                entries = lister.from_list(_Table(location))
+        if is_frame(data):
+            content = data.to_csv(lineterminator="\n").encode(errors="surrogateescape")
+            data = "DataFrame.csv"
+            entries = lister.from_list(_ListFile(Path(data).absolute(), content))
         else:
-            entries = lister.from_list(_Table(location))
+            entries = lister.from_path(data)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     if not entries:
@@ -83,208 +61,267 @@ def list_images(
     return entries
 
 
-class _Table(NamedTuple):
-    file: Path
+class _ListFile(NamedTuple):
+    path: Path
     content: bytes | None = None
-    """If it is not on the disk."""
+    """Its bytes, if it is not on the disk."""
     members: Sequence[File] | None = None
-    """The only images that it can name, if it is in an archive or beside some."""
+    """If it is in an archive or beside some, their images, which are the only ones that it can name."""
 
 
 @dataclass(frozen=True)
 class _Lister:
+    """Holds the arguments of `list_images`, which every way of listing needs."""
+
     classes: Sequence[str]
     reporter: Reporter
     label_column: str | None
     processes: Processes
 
-    def from_list(self, table: _Table, asked_for: bool = True) -> list[Entry]:
-        file, content, members = table
-        listing = read_list(file, self.classes, self.label_column, asked_for, content)
-        rows, labels = listing.rows, meanings(file, listing, self.classes, self.reporter)
-        if members is None:
-            walked = _walk(file.parent, depth=_SEARCH_DEPTH)
-            nearby = islice((parts for parts in walked if is_image_name(parts[-1])), MAX_IMAGES)
-            paths = locate(file, rows, archives.is_there, nearby, self.reporter)
-            files = archives.files_at(paths, self.processes)
-        else:
-            among = {Path(str(member)): member for member in members}
-            below = (path.relative_to(file.parent).parts for path in among if file.parent in path.parents)
-            files = [among.get(p, p) for p in locate(file, rows, among.__contains__, below, self.reporter)]
-        pairs = zip(files, rows, strict=True)
-        entries = [Entry(image, labels.get(row.label), (file, row.line)) for image, row in pairs]
-        _doubt_rows(file, entries, self.classes, self.reporter)
-        return entries
+    @property
+    def _names_a_column(self) -> bool:
+        return self.label_column not in (None, NO_LABELS)
+
+    def from_path(self, given: str | os.PathLike[str]) -> list[Entry]:
+        # Links stay unresolved: a link's own place is what names its class.
+        path = Path(os.path.normpath(Path(given).expanduser().absolute()))
+        if path.is_dir():
+            return self.from_folder(path)
+        if is_image_name(path.name) and archives.is_there(path):
+            return [Entry(image_named(str(path)), None)]
+        archive = archives.archive_of(path)
+        if archive is not None:
+            return self.from_archives(archive.parent, [archive], inside=path.relative_to(archive).parts)
+        if not path.exists():
+            is_pattern = "*" in path.name or "{" in path.name
+            hint = " In place of a pattern, give the folder." if is_pattern else ""
+            raise InputError(f"{given} does not exist.{hint}")
+        if archives.is_archive_name(path.name):
+            entries = self.from_archives(path.parent, [path])
+            if entries or path.suffix.lower() != ".parquet":  # Parquet without images may list some
+                return entries
+        return self.from_list(_ListFile(path))
 
     def from_folder(self, root: Path) -> list[Entry]:
-        walked = list(self.reporter.track(islice(_walk(root), MAX_IMAGES + 1), "Listing images"))
-        if len(walked) > MAX_IMAGES:
-            raise InputError(f"{root} holds more than the limit of {MAX_IMAGES:,} images.")
-        found = [parts for parts in walked if is_image_name(parts[-1])]
-        tables = [root.joinpath(*parts) for parts in walked if parts[-1] in BESIDE_IMAGES]
-        packed = [p for p in walked if archives.is_archive_name(p[-1]) and p[-1] not in BESIDE_IMAGES]
-        if packed and not found:
-            return self.from_archives(root, packed, tables)
+        found = list(self.reporter.track(islice(walk(root), MAX_IMAGES + 1), "Listing images"))
+        _require_image_count(root, len(found))
+        images, label_files, packed = [], [], []
+        for parts in found:
+            if is_image_name(parts[-1]):
+                images.append(parts)
+            elif parts[-1] in BESIDE_IMAGES:
+                label_files.append(root.joinpath(*parts))
+            else:
+                packed.append(root.joinpath(*parts))
+
+        if packed and not images:
+            return self.from_archives(root, packed, label_files)
         if packed:
-            names = some_of(["/".join(parts) for parts in packed], 3)
+            names = some_of([archive.relative_to(root).as_posix() for archive in packed], 3)
             self.reporter.say(f"{root} holds images, so its archives are not read: {names}.")
-        if not tables and self.label_column not in (None, NO_LABELS):
+        if self._names_a_column and not label_files:
             self.reporter.say(f"{root} has no {BESIDE_IMAGES[0]}, so --label-column does not apply to it.")
-        entries = list(map(Entry, (root.joinpath(*parts) for parts in found), self._folder_labels(found)))
-        return self._labelled_by(list(map(_Table, tables)), entries)
+        labels = folder_labels(images, self.classes)
+        entries = [Entry(root.joinpath(*parts), label) for parts, label in zip(images, labels, strict=True)]
+        return self._with_label_files(entries, [_ListFile(file) for file in label_files])
+
+    def from_list(self, file: _ListFile, asked_for: bool = True) -> list[Entry]:
+        listing = read_list(file.path, self.classes, self.label_column, asked_for, file.content)
+        labels = meanings(file.path, listing, self.classes, self.reporter)
+        images = self._images_named(file, listing.rows)
+        entries = [
+            Entry(image, labels.get(row.label), (file.path, row.line))
+            for image, row in zip(images, listing.rows, strict=True)
+        ]
+        _warn_of_doubtful_labels(file.path, entries, self.classes, self.reporter)
+        return resolve_numbers(entries, listing.heading, [file.path.parent], self.classes, self.reporter)
+
+    def _images_named(self, file: _ListFile, rows: Sequence[Row]) -> list[File]:
+        """The file or the archive's member that each row of a list names."""
+        folder = file.path.parent
+        if file.members is None:
+            nearby = (parts for parts in walk(folder, _SEARCH_DEPTH) if is_image_name(parts[-1]))
+            paths = locate(file.path, rows, archives.is_there, islice(nearby, MAX_IMAGES), self.reporter)
+            return archives.files_at(paths, self.processes)
+        members = {Path(str(member)): member for member in file.members}
+        nearby = (path.relative_to(folder).parts for path in members if folder in path.parents)
+        paths = locate(file.path, rows, lambda path: path in members, nearby, self.reporter)
+        return [members.get(path, path) for path in paths]
 
     def from_archives(
-        self, root: Path, packed: list[Parts], beside: Sequence[Path] = (), inside: Parts = ()
+        self, root: Path, paths: list[Path], beside: Sequence[Path] = (), inside: Parts = ()
     ) -> list[Entry]:
-        """As if each were unpacked where it lies. `inside` is a folder in it, to take alone."""
-        paths = [root.joinpath(*parts) for parts in packed]
-        splits = {frozenset(splits_in("/".join(parts))) for parts in packed} - {frozenset()}
+        """List the archives below `root` as if each were unpacked where it lies.
+
+        `beside` are label files on the disk. `inside` is a folder in the archive, to take alone.
+        """
+        splits = {splits_in(path.relative_to(root).as_posix()) for path in paths} - {frozenset()}
         if not self.classes and len(splits) > 1:  # a source would train on its own test images
             raise InputError(f"{root} holds archives of several splits: give those of one of them.")
-        indices = archives.indices_of(paths, self.label_column, self.reporter, self.processes)
-        if sum(len(index.images) for index in indices) > MAX_IMAGES:
-            raise InputError(f"{root} holds more than the limit of {MAX_IMAGES:,} images.")
-        found: list[Parts] = []
-        members: list[File] = []
-        tables, doubts = [_Table(file, None, members) for file in beside], []
-        for parts, path, index in zip(packed, paths, indices, strict=True):
-            start = "".join(f"{part}/" for part in inside)
-            index.images = [image for image in index.images if image.name.startswith(start)]
-            index.tables = {name: text for name, text in index.tables.items() if name.startswith(start)}
-            if path.suffix.lower() != ".parquet":
-                index.images.sort(key=lambda image: image.name.split("/"))
-            found += [(*parts[:-1], *image.name.split("/")[len(inside) :]) for image in index.images]
+        scanned = archives.indices_of(paths, self.label_column, self.reporter, self.processes)
+        indices = {path: index.narrowed_to(inside) for path, index in zip(paths, scanned, strict=True)}
+        _require_image_count(root, sum(len(index.images) for index in indices.values()))
+        warnings = [f"{path}: {warning}" for path, index in indices.items() for warning in index.warnings]
+        if warnings:
+            self.reporter.warn(f"{some_of(warnings, 3)}.")
+        masks = [mask.name for index in indices.values() for mask in index.masks]
+        if masks:
+            self.reporter.say(f"Each sample of a shard gives one image. Left out: {some_of(masks, 3)}.")
+
+        members: list[NamedMember] = []
+        unpacked: list[Parts] = []
+        label_files = [_ListFile(file, None, members) for file in beside]
+        for path, index in indices.items():
+            folder = path.parent.relative_to(root).parts
             members += index.images
-            tables += [_Table(path / name, text, index.images) for name, text in sorted(index.tables.items())]
-            doubts += [f"{path}: {doubt}" for doubt in index.warnings]
-        if doubts:
-            self.reporter.warn(f"{some_of(doubts, 3)}.")
-        entries = list(map(Entry, members, self._folder_labels(found)))
-        entries = self._labelled_by(tables, self._with_labels(entries, self._stored_labels(paths, indices)))
-        lost = [member for index in indices for member in index.lost]
-        if lost and not entries:
-            raise InputError(f"Cannot read {some_of([f'{member}: {member.problem}' for member in lost], 3)}.")
-        # These are never read. With a label, they are reported as bad files wherever labels are required.
-        label = next((entry.label for entry in entries if entry.label not in (None, UNLABELLED)), None)
-        return entries + [Entry(member, label) for member in lost]
+            unpacked += [(*folder, *image.name.split("/")[len(inside) :]) for image in index.images]
+            for name, content in sorted(index.label_files.items()):
+                label_files.append(_ListFile(path / name, content, index.images))
 
-    def _folder_labels(self, found: list[Parts]) -> list[str | None]:
-        level, finder = 0, ClassFinder(self.classes)
-        while _holds_classes(found, level, finder):
-            level += 1
-        return [parts[level] if len(parts) > level + 1 else None for parts in found]
+        # Labels come from the folders, then from the archives' own columns, then from label files.
+        entries = list(map(Entry, members, folder_labels(unpacked, self.classes)))
+        entries = self._with_labels(entries, self._stored_labels(indices))
+        entries = self._with_label_files(entries, label_files)
+        for path, index in indices.items():
+            self._require_legible_classes(path, index, entries)
+        for path, index in indices.items():
+            if index.lists_files:
+                entries += self.from_list(_ListFile(path))
+        return _with_lost_members(entries, [member for index in indices.values() for member in index.lost])
 
-    def _stored_labels(self, paths: list[Path], indices: list[Index]) -> dict[File, Entry]:
-        """From Parquet's columns and WebDataset's files. Numbers have one meaning in all the shards."""
-        entries: dict[File, Entry] = {}
-        typed: dict[File, Row] = {}
-        for path, index in zip(paths, indices, strict=True):
-            with naming(path):
-                for image in (image for image in index.images if index.labels.get(image.name)):
-                    if index.has_class_names:
-                        entries[image] = Entry(image, index.labels[image.name])
-                    else:
-                        typed[image] = Row(0, image.name, single_label(index.labels[image.name]))
-        heading = next((index.heading for index in indices if index.heading), None)
-        labels = meanings(paths[0], Listing(list(typed.values()), heading), self.classes, self.reporter)
-        entries |= {
-            image: Entry(image, labels[row.label]) for image, row in typed.items() if row.label in labels
-        }
-        _doubt_rows(paths[0], list(entries.values()), self.classes, self.reporter)
-        return entries
+    def _stored_labels(self, indices: Mapping[Path, Index]) -> dict[File, Entry]:
+        """The labelled entries that Parquet's columns and WebDataset's label files give."""
+        # Shards of one kind are read as one table, so that a column and a number mean the same in all.
+        kinds: dict[tuple[str, frozenset[str]], list[Path]] = defaultdict(list)
+        for path, index in indices.items():
+            if index.table.columns:
+                kinds[path.suffix.lower(), index.table.class_name_columns].append(path)
 
-    def _labelled_by(self, tables: list[_Table], entries: list[Entry]) -> list[Entry]:
-        """The images, with the labels of the tables that came with them."""
+        entries: list[Entry] = []
+        for shards in kinds.values():
+            images = [image for shard in shards for image in indices[shard].images]
+            table = Table.concatenated([indices[shard].table for shard in shards])
+            entries += self._labels_in(shards[0], table, images)
+        return {entry.path: entry for entry in entries}
+
+    def _labels_in(self, shard: Path, table: Table, images: list[NamedMember]) -> list[Entry]:
+        """The labelled entries of a table that has a row for each image. Messages name the `shard`."""
+        try:
+            with naming(shard):
+                column = read_labels(table, ClassFinder(self.classes), self.label_column, asked_for=False)
+        except InputError as error:
+            if self.label_column or table.class_name_columns or label_headings(table.columns):
+                raise
+            self.reporter.say(f"Not taking labels from {error}")  # its columns may be captions or sizes
+            return []
+
+        rows = [Row(0, image.name, label) for image, label in zip(images, column.cells, strict=True)]
+        heading = None if column.heading == CLS_FILES else column.heading  # `.cls` is an index by convention
+        listing = Listing(rows, heading, column.heading in table.class_name_columns)
+        labels = meanings(shard, listing, self.classes, self.reporter)
+        entries = [
+            Entry(image, labels[label])
+            for image, label in zip(images, column.cells, strict=True)
+            if label in labels
+        ]
+        _warn_of_doubtful_labels(shard, entries, self.classes, self.reporter)
+        folders = [shard.parent, shard.parent.parent]  # shards often lie in a folder for their split
+        return resolve_numbers(entries, heading, folders, self.classes, self.reporter)
+
+    def _require_legible_classes(self, archive: Path, index: Index, entries: list[Entry]) -> None:
+        """Garbled names do no harm, unless they would become classes or fail to match the model's."""
+        if not index.garbled_names:
+            return
+        problem = (
+            f"{archive}: its names are in a local encoding such as GBK or Shift JIS, not in UTF-8, so they "
+            "read as garbled text. Unpack it with that encoding, as `unzip -O GBK` does, and give the folder."
+        )
+        needs_names = not self.classes or not all(name.isascii() for name in self.classes)
+        has_garbled_class = any(entry.label in index.garbled_names for entry in entries)
+        if has_garbled_class and needs_names and self.label_column != NO_LABELS:
+            raise InputError(problem)
+        self.reporter.warn(problem)
+
+    def _with_label_files(self, entries: list[Entry], files: list[_ListFile]) -> list[Entry]:
+        """The entries, labelled by the files that came with them, such as `metadata.csv`."""
         listed: dict[File, Entry] = {}
-        for table in tables:
+        for file in files:
             try:
-                rows = self.from_list(table, asked_for=False)
-                listed |= {entry.path: entry for entry in rows if entry.label is not None}
+                rows = self.from_list(file, asked_for=False)
             except InputError as error:
-                if self.label_column not in (None, NO_LABELS):
+                if self._names_a_column:
                     raise
                 self.reporter.warn(f"Not taking labels from {error}")
-        if not (count := sum(entry.path in listed for entry in entries) if listed else 0):
+            else:
+                listed.update({entry.path: entry for entry in rows if entry.label is not None})
+        if not listed:
             return entries
-        names = [str(table.file) for table in tables]
-        self.reporter.say(f"{count:,} of {len(entries):,} images take their labels from {some_of(names, 3)}.")
-        if absent := sorted(map(str, listed.keys() - {entry.path for entry in entries})):
-            count, name = len(absent), tables[0].file.name
-            self.reporter.warn(f"{count:,} images that {name} labels are not there: {some_of(absent, 3)}.")
+
+        present = {entry.path for entry in entries}
+        count = len(listed.keys() & present)
+        if count == 0:
+            return entries
+        names = some_of([str(file.path) for file in files], 3)
+        self.reporter.say(f"{count:,} of {len(entries):,} images take their labels from {names}.")
+        absent = sorted(str(path) for path in listed.keys() - present)
+        if absent:
+            name = files[0].path.name
+            self.reporter.warn(
+                f"{len(absent):,} images that {name} labels are not there: {some_of(absent, 3)}."
+            )
         return self._with_labels(entries, listed)
 
     def _with_labels(self, entries: list[Entry], listed: Mapping[File, Entry]) -> list[Entry]:
-        """An image that is not listed keeps its folder's label only if that is a class."""
+        """The entries with the `listed` labels. Others keep their folder's label only if it is a class."""
         if not listed:
             return entries
         known = {*self.classes, *(entry.label for entry in listed.values())}
-        return [listed.get(e.path, e if e.label in known else e._replace(label=None)) for e in entries]
+        labelled = []
+        for entry in entries:
+            if entry.path in listed:
+                labelled.append(listed[entry.path])
+            elif entry.label in known:
+                labelled.append(entry)
+            else:
+                labelled.append(entry._replace(label=None))
+        return labelled
 
 
-def _doubt_rows(file: Path, entries: list[Entry], classes: Sequence[str], reporter: Reporter) -> None:
-    first: dict[File, str | int] = {}
-    if twice := [e for e in entries if e.label is not None and first.setdefault(e.path, e.label) != e.label]:
-        names = some_of(list(dict.fromkeys(entry.place.name for entry in twice)), 3)
+def _require_image_count(root: Path, count: int) -> None:
+    if count > MAX_IMAGES:
+        raise InputError(f"{root} holds more than the limit of {MAX_IMAGES:,} images.")
+
+
+def _with_lost_members(entries: list[Entry], lost: list[NamedMember]) -> list[Entry]:
+    """Add what could not be listed, so that it is reported with the other bad files."""
+    if lost and not entries:
+        problems = [f"{member}: {member.problem}" for member in lost]
+        raise InputError(f"Cannot read {some_of(problems, 3)}.")
+    # They borrow a label, or a source would be refused for unlabelled images and not for bad ones.
+    label = next((entry.label for entry in entries if entry.label not in (None, UNLABELLED)), None)
+    return entries + [Entry(member, label) for member in lost]
+
+
+def _warn_of_doubtful_labels(
+    file: Path, entries: list[Entry], classes: Sequence[str], reporter: Reporter
+) -> None:
+    """Warn of an image with two labels, and of a stray word that turns a column of numbers into names."""
+    first_labels: dict[File, str | int] = {}
+    conflicting = []
+    for entry in entries:
+        if entry.label is not None and first_labels.setdefault(entry.path, entry.label) != entry.label:
+            conflicting.append(entry.place.name)
+    if conflicting:
+        names = some_of(list(dict.fromkeys(conflicting)), 3)
         reporter.warn(f"{file.name} gives some images several labels, and each counts: {names}.")
-    if not (known := set(classes)):
-        return
-    words = [entry for entry in entries if isinstance(entry.label, str) and not entry.label.isdecimal()]
-    numbers = sum(isinstance(e.label, str) and e.label.isdecimal() and e.label not in known for e in entries)
-    if 0 < len(words) < numbers:
+
+    known = set(classes)
+    words = []
+    unknown_numbers = 0
+    for entry in entries:
+        if isinstance(entry.label, str) and not entry.label.isdecimal():
+            words.append(entry)
+        elif isinstance(entry.label, str) and entry.label not in known:
+            unknown_numbers += 1
+    if known and 0 < len(words) < unknown_numbers:
         reporter.warn(f"{words[0].origin}: {words[0].label!r} is no number, so no label is taken for one.")
-    _compare_numbers_with_folders(entries, list(classes), reporter)
-
-
-def _compare_numbers_with_folders(entries: list[Entry], classes: list[str], reporter: Reporter) -> None:
-    """A list that counts from 1, or in another library's order, shows in the folders of its images."""
-    numbered = [
-        (entry.label, entry.place.parent.name)
-        for entry in entries
-        if isinstance(entry.label, int) and 0 <= entry.label < len(classes)
-    ]
-    finder = ClassFinder(classes)
-    matches = {folder: finder.matches(folder) for folder in {folder for _, folder in numbered}}
-    if moved := [(at, folder) for at, folder in numbered if matches[folder] and at not in matches[folder]]:
-        at, folder = moved[0]
-        reporter.warn(
-            f"The list's numbers give {len(moved):,} images a class other than their folder's: {at} is the "
-            f"model's '{classes[at]}', not '{folder}'. If it counts otherwise, give names or the folder."
-        )
-    elif min((at for at, _ in numbered), default=0) == 1 and not any(matches.values()):
-        reporter.warn(
-            f"No label is 0, and 1 is taken for the model's second class, '{classes[1]}'. If the list counts "
-            "from 1, or has -1 for a class, give names."
-        )
-
-
-def _holds_classes(found: list[Parts], level: int, finder: ClassFinder) -> bool:
-    """Whether the classes are below this level: by their names, in one folder such as `images`, or in splits.
-
-    A source's splits are left to be refused, or it would train on its own test images.
-    """
-    names, below = ({parts[at] for parts in found if len(parts) > at + 1} for at in (level, level + 1))
-    if not below or any(map(finder.matches, names)):
-        return False
-    if finder.names_most_of(sorted(below)):
-        return True
-    has_no_strays = all(len(parts) > level + 1 for parts in found)
-    return has_no_strays and (len(names) == 1 or bool(finder.classes and splits_called(names)))
-
-
-def _walk(
-    folder: Path, parts: Parts = (), above: frozenset[Path] = frozenset(), depth: int | None = None
-) -> Iterator[Parts]:
-    """Images, archives and files of labels. With a `depth` it is a search, which skips locked folders."""
-    real = folder.resolve()
-    if real in above or (depth is not None and len(parts) > depth):  # a link may lead back up
-        return
-    children = []
-    with suppress(*[OSError] * (depth is not None)), os.scandir(folder) as scan:
-        children = sorted(scan, key=lambda child: child.name)
-    for child in children:
-        if is_hidden(child.name):
-            continue
-        if child.is_dir():
-            yield from _walk(folder / child.name, (*parts, child.name), above | {real}, depth)
-        elif is_image_name(child.name) or child.name in BESIDE_IMAGES or archives.is_archive_name(child.name):
-            yield (*parts, child.name)

@@ -1,4 +1,4 @@
-"""What the labels in a list mean: names, rows of the model's head, or gaps."""
+"""Decide what the text in a label column means: a class's name, a class's index, or a missing label."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -9,50 +9,92 @@ from audoformer.data.entries import class_key
 from audoformer.data.list_files import Listing
 from audoformer.reporting import Reporter
 
-_SAYS_NAMES = ("classname", "labelname")
-_SAYS_ROWS = ("classindex", "classidx")
 HOW_TO_SAY = "Head the column `class_name` for names, or `class_index` for numbers from 0."
 
 
 def whole_number(label: str) -> int | None:
-    """pandas writes 1 as 1.0 in a column with gaps, and NumPy as 1.000e+00."""
-    number = float(label.replace(",", ".")) if NUMBER.fullmatch(label) else 0.5
+    """The integer that a label spells. pandas writes 1 as 1.0 in a column with gaps, NumPy as 1.000e+00."""
+    if not NUMBER.fullmatch(label):
+        return None
+    number = float(label.replace(",", "."))
     return int(number) if number.is_integer() else None
 
 
+def announces_indices(heading: str | None) -> bool:
+    return class_key(heading or "") in ("classindex", "classidx")
+
+
+def _announces_names(heading: str) -> bool:
+    return class_key(heading) in ("classname", "labelname")
+
+
 def readings(numbers: Collection[int], heading: str, classes: Sequence[str]) -> list[dict[int, int]]:
-    """The different ways to give all these numbers a class: as its name, and as its row."""
-    as_names = {int(name): at for at, name in enumerate(classes) if name.isdecimal()}
-    as_rows = {at: at for at in range(len(classes))}
-    ways = [as_names] * (class_key(heading) not in _SAYS_ROWS)
-    ways += [as_rows] * (class_key(heading) not in _SAYS_NAMES or not as_names)
-    found = [{number: way[number] for number in numbers} for way in ways if way.keys() >= set(numbers)]
-    return found[:1] if found[1:] == found[:1] else found
+    """The distinct ways to map all these numbers to class indices: as the classes' names, and as indices.
+
+    There are two where classes are named by numbers, as `1`, `2` and `3` are, and the heading does not say.
+    """
+    as_names = {int(name): index for index, name in enumerate(classes) if name.isdecimal()}
+    as_indices = {index: index for index in range(len(classes))}
+    if announces_indices(heading):
+        allowed = [as_indices]
+    elif _announces_names(heading) and as_names:
+        allowed = [as_names]
+    else:
+        allowed = [as_names, as_indices]
+
+    distinct = []
+    for mapping in allowed:
+        if all(number in mapping for number in numbers):
+            reading = {number: mapping[number] for number in numbers}
+            if reading not in distinct:
+                distinct.append(reading)
+    return distinct
 
 
 def two_readings(ways: list[dict[int, int]], classes: Sequence[str]) -> str:
-    number = next(number for number, at in ways[0].items() if at != number)
-    return f"{number} could be the class '{classes[ways[0][number]]}' or, counted from 0, '{classes[number]}'"
+    """An example of how the two results of `readings` differ, for a message."""
+    as_names = ways[0]
+    number = next(number for number, index in as_names.items() if index != number)
+    return (
+        f"{number} could be the class '{classes[as_names[number]]}' or, counted from 0, '{classes[number]}'"
+    )
 
 
 def meanings(
     file: Path, listing: Listing, classes: Sequence[str], reporter: Reporter
 ) -> dict[str, str | int]:
-    """Each label as a name or a row. One that stands for a gap is left out."""
-    labels, finder = {row.label for row in listing.rows} - {""}, ClassFinder(classes)
-    # A source has no classes yet, but those that its folders name.
+    """For each label of a list, the class name or the index that it means. A missing label has no item."""
+    labels = {row.label for row in listing.rows if row.label}
+    if listing.has_class_names:
+        return {label: label for label in labels}
+
+    # A source has no classes yet, so its folders show whether `None` or `2` is a name.
     folders = set() if classes else {Path(row.path).parent.name for row in listing.rows}
-    stated = {label for label in labels if not is_gap(label) or finder.matches(label) or label in folders}
-    for label in sorted(filter(is_gap, stated)):
-        reporter.warn(f"{file}: '{label}' is taken for the class of that name. Leave a missing label empty.")
-    numbers = {label: number for label in stated if (number := whole_number(label)) is not None}
-    if len(numbers) < len(stated):
-        return {label: label for label in stated}
-    if listing.heading is not None and class_key(listing.heading) not in _SAYS_ROWS:
-        if len(ways := readings(set(numbers.values()), listing.heading, classes)) > 1:
-            reporter.warn(f"{file}: {two_readings(ways, classes)}. It is taken for the name. {HOW_TO_SAY}")
-        if stated <= {*classes, *folders}:
-            return {label: label for label in stated}
-        if ways and any(at != number for number, at in ways[0].items()):
-            return {label: classes[ways[0][number]] for label, number in numbers.items()}
+    finder = ClassFinder(classes)
+    for label in sorted(filter(is_gap, labels)):
+        if finder.matches(label) or label in folders:
+            reporter.warn(
+                f"{file}: '{label}' is taken for the class of that name. Leave a missing label empty."
+            )
+        else:
+            labels.remove(label)
+
+    as_names: dict[str, str | int] = {label: label for label in labels}
+    numbers: dict[str, int] = {}
+    for label in labels:
+        number = whole_number(label)
+        if number is None:
+            return as_names
+        numbers[label] = number
+    if listing.heading is None or announces_indices(listing.heading):
+        return dict(numbers)
+
+    # In a table, numbers that are also the names of classes are read as names.
+    ways = readings(set(numbers.values()), listing.heading, classes)
+    if len(ways) > 1:
+        reporter.warn(f"{file}: {two_readings(ways, classes)}. It is taken for the name. {HOW_TO_SAY}")
+    if labels <= {*classes, *folders}:
+        return as_names
+    if ways and any(index != number for number, index in ways[0].items()):
+        return {label: classes[ways[0][number]] for label, number in numbers.items()}
     return dict(numbers)

@@ -316,7 +316,7 @@ def test_a_parquet_row_that_is_empty_or_too_large_is_one_bad_file(tmp_path, monk
     file = write_parquet(tmp_path / "a.parquet", [(str(outside), None), ("b.jpg", bytes(1001)), FILES[0]])
     good, bad = read(file)
     assert list(good) == [FILES[0][1]] and bad == {
-        "/0-a.jpg": "the row holds no image",
+        "/0-a.jpg": row_groups.NO_BYTES,
         "/1-b.jpg": members.TOO_LARGE,
     }
 
@@ -414,3 +414,153 @@ def test_a_folder_inside_an_archive_is_read_alone(tmp_path, write, name):
     assert listed == [(f"{archive}/train/{label}/1.jpg", label) for label in ("bike", "mug")]
     with pytest.raises(InputError, match="holds no images"):
         list_images(archive / "test")
+
+
+BY_NAME = [name.partition("/")[0] for name, _ in FILES]
+COUNTED_BACKWARDS = [CLASSES[::-1].index(name) for name in BY_NAME]
+
+
+@pytest.mark.parametrize("heading", ["label_name", "species"])
+def test_names_win_over_numbers_in_every_format(tmp_path, heading):
+    columns = {"label": COUNTED_BACKWARDS, heading: BY_NAME, "width": [640] * 9}
+    assert read(write_parquet(tmp_path / "a.parquet", FILES, **columns)) == (RIGHT, {})
+    shards = write_shards(
+        tmp_path / "shards",
+        FILES,
+        lambda name: ("json", json.dumps({"label": CLASSES[::-1].index(name), heading: name}).encode()),
+    )
+    assert read(shards) == (RIGHT, {})
+
+
+def test_parquet_columns_are_chosen_as_a_csvs_are(tmp_path):
+    file = tmp_path / "a.parquet"
+    assert read(write_parquet(file, FILES, species=BY_NAME, embedding=[[0.5]] * 9)) == (RIGHT, {})
+    entries = list_images(write_parquet(file, FILES, text=["a photo"] * 9), CLASSES)
+    assert [entry.label for entry in entries] == [None] * 9
+    with pytest.raises(InputError, match=r"a\.parquet: `label`, `true_label` may or may not"):
+        read(write_parquet(file, FILES, label=BY_NAME, true_label=BY_NAME[::-1]))
+
+
+@pytest.mark.parametrize("kind", [pyarrow.binary(), pyarrow.null()], ids=str)
+def test_parquet_with_only_paths_is_a_list_of_files(tmp_path, kind):
+    for name, content in flat(FILES):
+        (tmp_path / name).write_bytes(content)
+    images = pyarrow.array(
+        [{"bytes": None, "path": str(tmp_path / name)} for name, _ in flat(FILES)],
+        pyarrow.struct([("bytes", kind), ("path", pyarrow.string())]),
+    )
+    file = write_parquet(
+        tmp_path / "data/a.parquet", FILES, {"label": CLASSES[::-1]}, image=images, label=COUNTED_BACKWARDS
+    )
+    assert read(file) == read(file.parent) == (RIGHT, {})
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        ("jpg", "seg.png", "cls"),
+        ("input.png", "output.cls"),
+        ("input.png", "input.json", "output.cls"),
+        ("rgb.png", "depth.png", "cls"),
+        ("front.png", "instance_mask.png", "json"),
+        ("jpg", "png", "cls"),
+        ("png", "sketch.png", "cls"),
+    ],
+    ids=" ".join,
+)
+def test_a_shards_sample_is_one_image_with_its_label(tmp_path, fields):
+    files = []
+    for key, (content, label) in enumerate(RIGHT.items()):
+        others = {"cls": b"%d" % label, "json": b'{"label": %d}' % label}
+        files += [(f"v1.0/{key}.{one}", others.get(one.split(".")[-1], b"a mask")) for one in fields[1:]]
+        files.append((f"v1.0/{key}.{fields[0]}", content))
+    shard = write_tar(tmp_path / "a.tar", files)
+    assert read(shard) == (RIGHT, {})
+    assert set(read(shard, label_column="none")[0]) == set(RIGHT)
+
+
+@pytest.mark.parametrize("field", ["seg.png", "sketch.png"])
+def test_an_unlabelled_samples_second_image_is_read_only_by_its_name(tmp_path, field):
+    files = [("0.jpg", b"a"), (f"0.{field}", b"x"), ("1.jpg", b"b"), (f"1.{field}", b"y")]
+    shard = write_tar(tmp_path / "a.tar", files)
+    assert read(shard) == ({b"a": -1, b"b": -1}, {})
+    assert image_named(f"{shard}/1.{field}").read_bytes() == b"y"
+
+
+def test_dots_in_an_ordinary_tars_names_join_no_images(tmp_path):
+    names = [
+        "mug/cup.jpg",
+        "mug/cup.1.jpg",
+        "mug/cup.2.jpg",
+        "bike/a_jpg.rf.f1e.jpg",
+        "bike/a_jpg.rf.c3b.jpg",
+    ]
+    assert len(list_images(write_tar(tmp_path / "a.tar", [(name, b"x") for name in names]))) == 5
+    files = [("x.1.jpg", b"a"), ("x.1.cls", b"2"), ("x.2.jpg", b"b"), ("x.2.cls", b"0")]
+    assert read(write_tar(tmp_path / "b.tar", files)) == ({b"a": 2, b"b": 0}, {})
+
+
+def test_a_sample_of_two_equal_images_keeps_both_with_a_warning(tmp_path):
+    shard = write_tar(tmp_path / "a.tar", [("0.left.jpg", b"a"), ("0.right.jpg", b"b"), ("0.cls", b"2")])
+    reporter = Reporter(quiet=True)
+    assert read(shard, reporter=reporter) == ({b"a": 2, b"b": 2}, {})
+    assert "several images" in reporter.warnings[0]
+
+
+def test_a_shards_numbers_count_the_class_list_that_came_with_it(tmp_path):
+    write_shards(tmp_path / "test", FILES, lambda name: ("cls", b"%d" % CLASSES[::-1].index(name)))
+    (tmp_path / "classnames.txt").write_text("\n".join(CLASSES[::-1]))
+    assert read(tmp_path / "test") == (RIGHT, {})
+
+
+def write_zip_in(encoding, file, names):
+    """Without the flag for UTF-8, as Windows writes names in its own code page."""
+    stored = [name.encode(encoding) for name in names]
+    stand_ins = [chr(ord("Q") + at) * len(name) for at, name in enumerate(stored)]
+    content = write_zip(file, [(name, name[:1].encode()) for name in stand_ins]).read_bytes()
+    for stand_in, name in zip(stand_ins, stored, strict=True):
+        content = content.replace(stand_in.encode(), name)
+    file.write_bytes(content)
+    return file
+
+
+@pytest.mark.parametrize(
+    ("encoding", "classes"),
+    [
+        ("gbk", ["猫", "狗"]),
+        ("shift_jis", ["ネコ", "イヌ"]),
+        ("cp949", ["고양이", "개"]),
+        ("cp866", ["кот", "пёс"]),
+    ],
+)
+def test_garbled_classes_in_a_zip_are_refused_with_the_cause(tmp_path, encoding, classes):
+    file = write_zip_in(encoding, tmp_path / "a.zip", [f"{name}/1.jpg" for name in classes])
+    for known in (classes, ()):
+        with pytest.raises(InputError, match="local encoding such as GBK"):
+            list_images(file, known)
+    assert len(list_images(file, classes, label_column="none")) == 2
+
+
+def test_garbled_file_names_in_a_zip_only_warn(tmp_path):
+    file = write_zip_in("gbk", tmp_path / "a.zip", ["照片/mug/狗.jpg", "照片/bike/猫.jpg"])
+    reporter = Reporter(quiet=True)
+    assert read(file, reporter=reporter) == ({b"Q": 2, b"R": 1}, {})
+    assert "GBK" in reporter.warnings[0]
+
+
+def test_deflate64_is_named(tmp_path):
+    _, bad = read(with_first_entry(write_zip(tmp_path / "a.zip", FILES), 10, 9))
+    assert "Deflate64" in bad["/back_pack/0.jpg"] and "damaged" not in bad["/back_pack/0.jpg"]
+
+
+def test_one_group_of_many_small_images_is_read_in_few_passes(tmp_path, monkeypatch):
+    files = [("a.jpg", b"%d" % at) for at in range(5000)]
+    entries = list_images(write_parquet(tmp_path / "a.parquet", files, options={"row_group_size": None}))
+    passes = []
+    values = row_groups._values
+    monkeypatch.setattr(row_groups, "_values", lambda *key: passes.append(key) or values(*key))
+    assert [entry.path.read_bytes() for entry in entries] == [content for _, content in files]
+    assert len(passes) == 1
+    for at in random.Random(0).choices(range(5000), k=10_000):
+        assert entries[at].path.read_bytes() == files[at][1]
+    assert len(passes) <= 3

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from audoformer import InputError
-from audoformer.data.class_files import read_class_names, read_shares
+from audoformer.data.class_files import read_class_names, read_class_prompts, read_shares
 
 CLASSES = [
     "backpack, back pack, knapsack",
@@ -191,3 +191,49 @@ def test_numbers_that_are_not_the_models_are_refused(tmp_path, text):
 def test_a_class_may_take_anothers_name_on_purpose(tmp_path, text, names):
     classes = ["ant", "bee", "cat", "dog", "elk"]
     assert list(read_class_names(written(tmp_path, "c.txt", text), classes).values()) == names
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.yaml", "notebook: 1\nmug: 0\n"),
+        ("c.yml", "class_to_idx:\n  notebook: 1\n  mug: 0\n"),
+        ("c.txt", "notebook: 1\nmug: 0\n"),
+        ("c.txt", "{'notebook': 1, 'mug': 0}"),
+        ("c.csv", "notebook,1\nmug,0\n"),
+        ("c.json", '{"class": {"0": "mug", "1": "notebook"}, "count": {"0": 3, "1": 1}}'),
+        ("c.json", '[{"id": 0, "name": "mug"}, {"id": 1, "name": "notebook"}]'),
+    ],
+)
+def test_a_number_after_a_class_is_its_position_and_never_its_name(tmp_path, name, text):
+    file = written(tmp_path, name, text)
+    expected = [("mug", "mug"), ("notebook", "notebook")]
+    assert list(read_class_names(file, CLASSES).items()) == expected
+    assert list(read_class_prompts(file).items()) == expected
+
+
+@pytest.mark.parametrize("text", ["mug: 1\nnotebook: 2", "mug: 0\nnotebook: 0\nlaptop: 1", "mug: 0\nlaptop:"])
+def test_numbers_that_are_no_positions_are_refused(tmp_path, text):
+    with pytest.raises(InputError, match=r"count the classes from 0.*`class,new name`"):
+        read_class_names(written(tmp_path, "c.yaml", text), CLASSES)
+
+
+def test_a_heading_lets_classes_be_renamed_to_numbers(tmp_path):
+    file = written(tmp_path, "c.csv", "class,new name\nmug,7\nnotebook,3")
+    assert read_class_names(file, CLASSES) == {"mug": "7", "notebook": "3"}
+
+
+@pytest.mark.parametrize(
+    "heading", ["class\n", "Class names\n", "# ours\nLabels:\n", "class: new name\n", ""]
+)
+def test_a_heading_is_no_class_of_a_zero_shot_model(tmp_path, heading):
+    file = written(tmp_path, "c.txt", f"{heading}old: worn\nnew\nlabel")
+    assert read_class_prompts(file) == {"old": "worn", "new": "new", "label": "label"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"count": {"mug": 3, "notebook": 1}}', '[{"class": "mug", "n": 3}, {"class": "notebook", "n": 1}]'],
+)
+def test_shares_may_be_a_table_in_json(tmp_path, text):
+    assert read_shares(written(tmp_path, "s.json", text), CLASSES).tolist() == [0, 0.75, 0, 0, 0, 0.25]

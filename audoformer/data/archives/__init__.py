@@ -29,82 +29,90 @@ def is_archive_name(name: str) -> bool:
 def indices_of(
     archives: Sequence[Path], label_column: str | None, reporter: Reporter, processes: Processes = ALONE
 ) -> list[Index]:
-    """Each process scans its own share of the archives, if all see the same ones."""
+    """Scan each archive. The processes share the work if all of them see the same archives."""
     seen = [(archive.name, archive.stat().st_size) for archive in archives]
-    if any(theirs != seen for theirs in processes.collect(seen)) or len(archives) < processes.size:
+    all_see_the_same = all(theirs == seen for theirs in processes.collect(seen))
+    if not all_see_the_same or len(archives) < processes.size:
         processes = ALONE
     own = reporter.track(processes.own(len(archives)), "Listing archives")
+    results = processes.merge([_scanned(archives[position], label_column) for position in own])
+
     indices = []
-    for archive, index in zip(
-        archives, processes.merge([_scanned(archives[at], label_column) for at in own]), strict=True
-    ):
-        if isinstance(index, InputError):
+    for archive, result in zip(archives, results, strict=True):
+        if isinstance(result, InputError):
             with naming(archive):
-                raise index
-        for member in (*index.images, *index.lost):
+                raise result
+        for member in result.members():
             member.archive = archive  # another machine may mount it elsewhere
-        indices.append(index)
+        indices.append(result)
     return indices
 
 
 def _scanned(archive: Path, label_column: str | None) -> Index | InputError:
-    """An error is returned, so that every process raises it and none waits."""
-    index, suffix = Index(), archive.suffix.lower()
+    """The archive's index. An error is returned, so that every process can raise it and none waits."""
+    suffix = archive.suffix.lower()
     if suffix in _DECOMPRESSORS:
         command = f"{_DECOMPRESSORS[suffix]} {shlex.quote(str(archive))}"
         return InputError(
             f"a compressed tar cannot be read in place. `{command}` makes it a .tar, which can."
         )
     try:
-        _SCANS[suffix](archive, index, label_column)
+        return _SCANS[suffix](archive, label_column)
     except InputError as error:
         return error
-    except ImportError:
-        return InputError("Parquet needs pyarrow: `pip install pyarrow`.")
     except Exception as error:  # each library raises many types for a damaged file
         cause = f"cut short, or not a plain {suffix} file ({first_line(error)})"
         return Index(lost=[NamedMember(archive, "", problem=getattr(error, "strerror", None) or cause)])
-    return index
 
 
 def archive_of(path: Path) -> Path | None:
-    """The archive that the path leads into."""
+    """The archive that the path leads into, as `a.zip/mug/1.jpg` leads into `a.zip`."""
     text = str(path)
-    return next(filter(Path.is_file, (Path(text[: end.end()]) for end in _INSIDE.finditer(text))), None)
+    for suffix in _INSIDE.finditer(text):
+        archive = Path(text[: suffix.end()])
+        if archive.is_file():
+            return archive
+    return None
 
 
 def is_there(path: Path) -> bool:
-    """Whether it is on the disk, or leads into an archive that is."""
+    """Whether the path is on the disk, or leads into an archive that is."""
     return os.path.lexists(path) or archive_of(path) is not None
 
 
 def files_at(paths: Iterable[Path], processes: Processes = ALONE) -> list[File]:
     """Each path, or the member that it names. An archive is scanned once, however many lead into it."""
     files: list[File] = []
-    wanted: dict[Path, list[int]] = defaultdict(list)
-    for at, path in enumerate(paths):
+    positions: dict[Path, list[int]] = defaultdict(list)
+    for position, path in enumerate(paths):
         files.append(path)
-        if archive := archive_of(path):
-            wanted[archive].append(at)
-    archives = sorted(wanted)
-    found: Iterable[dict[str, NamedMember]]
+        archive = archive_of(path)
+        if archive is not None:
+            positions[archive].append(position)
+
+    archives = sorted(positions)
+    members_of_each: Iterable[dict[str, NamedMember]]
     if processes.size > 1:
-        found = map(_by_name, indices_of(archives, NO_LABELS, Reporter(quiet=True), processes))
+        members_of_each = map(_by_name, indices_of(archives, NO_LABELS, Reporter(quiet=True), processes))
     else:
-        found = (_remembered(one, one.stat().st_mtime_ns, one.stat().st_size) for one in archives)
-    for archive, members in zip(archives, found, strict=True):
+        members_of_each = (
+            _cached_members(one, one.stat().st_mtime_ns, one.stat().st_size) for one in archives
+        )
+
+    for archive, members in zip(archives, members_of_each, strict=True):
+        # If the archive is damaged, that is the likely reason for a missing member.
         problem = members[""].problem if "" in members else ""
-        for at in wanted[archive]:
-            name = "/".join(parts_of(str(files[at]).removeprefix(str(archive))))
-            files[at] = members.get(name_key(name)) or NamedMember(archive, name, problem=problem)
+        for position in positions[archive]:
+            name = "/".join(parts_of(str(files[position]).removeprefix(str(archive))))
+            files[position] = members.get(name_key(name)) or NamedMember(archive, name, problem=problem)
     return files
 
 
 def _by_name(index: Index) -> dict[str, NamedMember]:
-    return {name_key(member.name): member for member in (*index.lost, *index.images)}
+    return {name_key(member.name): member for member in index.members()}
 
 
 @functools.lru_cache(maxsize=8)
-def _remembered(archive: Path, changed_at: int, size: int) -> dict[str, NamedMember]:
-    """A report asks for its pictures one at a time."""
+def _cached_members(archive: Path, changed_at: int, size: int) -> dict[str, NamedMember]:
+    """A report asks for its pictures one at a time. The time and the size tell a rewritten file apart."""
     return _by_name(indices_of([archive], NO_LABELS, Reporter(quiet=True))[0])

@@ -1,7 +1,9 @@
 """Read one image of a Parquet file, although pyarrow can only read a row group from its start.
 
-A group is streamed, and its latest images are kept, so reading near the last place costs one pass. Reading at
-random costs a small group each time. A large group is instead copied to a temporary file, once.
+- The latest images are kept in memory, so reading near the last place costs nothing more.
+- A small group is read whole whenever one of its images is missing.
+- A large group is streamed, and the stream stays open, so reading it in order costs one pass.
+- A large group that has to be started again and again is copied to a temporary file, once.
 """
 
 import functools
@@ -17,31 +19,53 @@ from typing import IO, Any, NamedTuple
 from audoformer.data.archives.members import MAX_MEMBER_BYTES, TOO_LARGE
 from audoformer.errors import InputError, first_line
 
-_KEPT_BYTES, _KEPT_IMAGES = 2**27, 3 * 1024
+NO_BYTES = (
+    "the row holds no image, at most its path. Write the file with the images embedded, as "
+    "`datasets.table.embed_table_storage` does, or list the paths in a CSV"
+)
+
+_KEPT_BYTES = 2**27
+_KEPT_IMAGES = 3 * 1024
+# A small group is a fraction of what is kept, by both measures. Otherwise reading it would push out itself.
 _LARGE_GROUP_BYTES = 2**25
+_LARGE_GROUP_ROWS = 256
 _STARTS_BEFORE_COPYING = 2
-_OPEN_GROUPS = 2
+_OPEN_STREAMS = 2
 _ROWS_AT_ONCE = 8
-_LOCKS = 61
+_GROUP_LOCKS = 61
 
 
 class RowGroup(NamedTuple):
     changed_at: int
-    """The file's time, so that a rewritten file is not served from what was kept."""
+    """The file's modification time, so that a rewritten file is not served from what was kept."""
     column: str
     number: int
     first_row: int
     rows: int
     size: int
+    """The images' uncompressed bytes."""
+
+    @property
+    def is_large(self) -> bool:
+        return self.size > _LARGE_GROUP_BYTES or self.rows > _LARGE_GROUP_ROWS
 
 
 _Key = tuple[Path, RowGroup]
 _Value = bytes | str
-"""An image, or why there is none."""
+"""An image, or the reason why the row has none."""
+_Stream = Iterator[_Value]
+
+
+def read(archive: Path, group: RowGroup, row: int) -> bytes:
+    """The image in a row, which is counted from the start of its group."""
+    value = _reader.value((archive, group), row)
+    if isinstance(value, str):
+        raise InputError(value)
+    return value
 
 
 def opened(source: Path | bytes, metadata: Any = None) -> Any:
-    """Buffered, so that a column is read page by page."""
+    """A `ParquetFile` that reads a column page by page, not all at once."""
     import pyarrow
     from pyarrow import parquet
 
@@ -57,99 +81,152 @@ def _metadata(archive: Path, changed_at: int) -> Any:
 
 
 def _values(archive: Path, group: RowGroup) -> Iterator[_Value]:
+    """One pass over a group. It gives a value for every row, even if the file is damaged."""
     count = 0
     try:
         file = opened(archive, _metadata(archive, group.changed_at))
         for batch in file.iter_batches(_ROWS_AT_ONCE, [group.number], [group.column], use_threads=False):
-            for value in batch.column(0).to_pylist():
-                content = (value["bytes"] if isinstance(value, dict) else value) or "the row holds no image"
+            for cell in batch.column(0).to_pylist():
                 count += 1
-                yield content if len(content) <= MAX_MEMBER_BYTES else TOO_LARGE
+                yield _value_of(cell)
         problem = "its row group is cut short"
     except Exception as error:  # pyarrow raises many types for a damaged file
         problem = f"its row group is damaged ({first_line(error)})"
-    yield from [problem] * (group.rows - count)
+    for _ in range(count, group.rows):
+        yield problem
 
 
-class _Reader:
-    """One to a process. Threads read different groups at once."""
+def _value_of(cell: dict[str, bytes | None] | bytes | None) -> _Value:
+    content = cell["bytes"] if isinstance(cell, dict) else cell
+    if not content:
+        return NO_BYTES
+    return content if len(content) <= MAX_MEMBER_BYTES else TOO_LARGE
+
+
+class _RecentImages:
+    """The images that were read last, up to a number and a size."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._group_locks = [threading.Lock() for _ in range(_LOCKS)]
-        self._kept: OrderedDict[tuple[_Key, int], _Value] = OrderedDict()
-        self._kept_bytes = 0
-        self._streams: OrderedDict[_Key, tuple[int, Iterator[_Value]]] = OrderedDict()
-        self._starts: Counter[_Key] = Counter()
-        self._copy: IO[bytes] | None = None
-        self._copied: dict[_Key, list[tuple[int, int] | str]] = {}
+        self._values: OrderedDict[tuple[_Key, int], _Value] = OrderedDict()
+        self._bytes = 0
 
-    def value(self, key: _Key, row: int) -> _Value:
-        with self._group_locks[hash(key) % _LOCKS]:
-            with self._lock:
-                if (value := self._kept.get((key, row))) is not None:
-                    return value
-                next_row, stream = self._streams.pop(key, (0, None))
-            if stream is None or next_row > row:
-                self._starts[key] += 1
-                if key[1].size > _LARGE_GROUP_BYTES and self._starts[key] > _STARTS_BEFORE_COPYING:
-                    return self._from_copy(key, row)
-                next_row, stream = 0, _values(*key)
-            # A small group is read to its end, so that a block of many needs no stream for each.
-            last = row if key[1].size > _LARGE_GROUP_BYTES else key[1].rows - 1
-            for at in range(next_row, last + 1):
-                self._keep(key, at, found := next(stream))
-                value = found if at == row else value
-            with self._lock:
-                if last + 1 < key[1].rows:
-                    self._streams[key] = last + 1, stream
-                if len(self._streams) > _OPEN_GROUPS:
-                    self._streams.popitem(last=False)
-        assert value is not None
-        return value
-
-    def _keep(self, key: _Key, row: int, value: _Value) -> None:
+    def get(self, key: _Key, row: int) -> _Value | None:
         with self._lock:
-            self._kept_bytes += len(value) - len(self._kept.pop((key, row), b""))
-            self._kept[key, row] = value
-            while self._kept_bytes > _KEPT_BYTES or len(self._kept) > _KEPT_IMAGES:
-                self._kept_bytes -= len(self._kept.popitem(last=False)[1])
+            return self._values.get((key, row))
 
-    def _from_copy(self, key: _Key, row: int) -> _Value:
-        if key not in self._copied:
-            self._copied[key] = [v if isinstance(v, str) else self._append(v) for v in _values(*key)]
-        if isinstance(place := self._copied[key][row], str):
+    def add(self, key: _Key, row: int, value: _Value) -> None:
+        with self._lock:
+            self._bytes -= len(self._values.pop((key, row), b""))
+            self._values[key, row] = value
+            self._bytes += len(value)
+            while self._bytes > _KEPT_BYTES or len(self._values) > _KEPT_IMAGES:
+                _, oldest = self._values.popitem(last=False)
+                self._bytes -= len(oldest)
+
+
+class _Copies:
+    """Whole groups in one temporary file, from which any image can be read directly."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._places: dict[_Key, list[tuple[int, int] | str]] = {}  # a row's offset and size, or its problem
+
+    def __contains__(self, key: _Key) -> bool:
+        return key in self._places
+
+    def add(self, key: _Key) -> None:
+        self._places[key] = [
+            value if isinstance(value, str) else self._append(value) for value in _values(*key)
+        ]
+
+    def get(self, key: _Key, row: int) -> _Value:
+        place = self._places[key][row]
+        if isinstance(place, str):
             return place
+        offset, size = place
         with self._lock:
-            assert self._copy
-            self._copy.seek(place[0])
-            return self._copy.read(place[1])
+            self._file.seek(offset)
+            return self._file.read(size)
+
+    @functools.cached_property
+    def _file(self) -> IO[bytes]:
+        # Unbuffered, or a forked process would write the buffer again when it drops the file.
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
 
     def _append(self, content: bytes) -> tuple[int, int]:
         with self._lock:
-            if self._copy is None:
-                # Unbuffered, or a forked process would write the buffer again when it drops the file.
-                self._copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-                weakref.finalize(self, self._copy.close)
-            start = self._copy.seek(0, os.SEEK_END)
             try:
-                while (written := self._copy.tell() - start) < len(content):
-                    self._copy.write(content[written:])
+                offset = self._file.seek(0, os.SEEK_END)
+                written = 0
+                while written < len(content):  # an unbuffered write may take only a part
+                    written += self._file.write(content[written:])
             except OSError as error:
                 raise InputError(
                     f"its large row group cannot be copied to {tempfile.gettempdir()} ({error.strerror}). "
                     "Set TMPDIR, or write the file with row_group_size=100"
                 ) from error
-        return start, len(content)
+        return offset, len(content)
+
+
+class _Reader:
+    """All that a process remembers of Parquet files. Its threads can read different groups at once."""
+
+    def __init__(self) -> None:
+        self._group_locks = [threading.Lock() for _ in range(_GROUP_LOCKS)]
+        self._recent = _RecentImages()
+        self._copies = _Copies()
+        self._starts: Counter[_Key] = Counter()
+        self._streams_lock = threading.Lock()
+        self._streams: OrderedDict[_Key, tuple[int, _Stream]] = OrderedDict()  # each with its next row
+
+    def value(self, key: _Key, row: int) -> _Value:
+        with self._group_locks[hash(key) % _GROUP_LOCKS]:
+            recent = self._recent.get(key, row)
+            if recent is not None:
+                return recent
+            _, group = key
+            return self._from_large_group(key, row) if group.is_large else self._from_small_group(key, row)
+
+    def _from_small_group(self, key: _Key, row: int) -> _Value:
+        wanted: _Value = ""
+        for position, value in enumerate(_values(*key)):
+            self._recent.add(key, position, value)
+            if position == row:
+                wanted = value
+        return wanted
+
+    def _from_large_group(self, key: _Key, row: int) -> _Value:
+        if key in self._copies:
+            return self._copies.get(key, row)
+        with self._streams_lock:
+            next_row, stream = self._streams.pop(key, (0, None))
+        if stream is None or next_row > row:
+            self._starts[key] += 1
+            if self._starts[key] > _STARTS_BEFORE_COPYING:
+                self._copies.add(key)
+                return self._copies.get(key, row)
+            next_row = 0
+            stream = _values(*key)
+
+        for position in range(next_row, row + 1):
+            value = next(stream)
+            self._recent.add(key, position, value)
+        _, group = key
+        if row + 1 < group.rows:
+            self._keep_open(key, row + 1, stream)
+        return value
+
+    def _keep_open(self, key: _Key, next_row: int, stream: _Stream) -> None:
+        with self._streams_lock:
+            self._streams[key] = next_row, stream
+            if len(self._streams) > _OPEN_STREAMS:
+                self._streams.popitem(last=False)
 
 
 _reader = _Reader()
-
-
-def read(archive: Path, group: RowGroup, row: int) -> bytes:
-    if isinstance(value := _reader.value((archive, group), row), str):
-        raise InputError(value)
-    return value
 
 
 def _start_afresh() -> None:
