@@ -173,6 +173,30 @@ def test_adding_to_a_shared_file_does_not_make_the_users_part_ours(tmp_path, fil
     assert visible(tmp_path) == {"review": b"c,"} | ({"review-kept-1": b"a,mug b,"} if filled else {})
 
 
+def test_a_file_keeps_its_mode_when_it_is_replaced_or_amended(tmp_path):
+    guard(tmp_path).write(OLD)
+    (tmp_path / "config").chmod(0o600)
+    (tmp_path / "weights").chmod(0o664)
+    guard(tmp_path).write(NEW)
+    for name in ("config", "weights"):
+        guard(tmp_path).amend(name, bytes.upper)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("config", "weights")] == [0o600, 0o664]
+
+
+def test_a_subfolder_goes_with_its_last_file(tmp_path):
+    guard(tmp_path).write(dict.fromkeys(("pictures/a/1", "pictures/b/1", "other"), b"old"))
+    (tmp_path / "pictures/b/mine").write_text("mine")
+    guard(tmp_path).write({"new": b"new"}, obsolete=guard(tmp_path).written_in("pictures"))
+    assert sorted(file.name for file in tmp_path.rglob("*")) == [
+        LEDGER,
+        "b",
+        "mine",
+        "new",
+        "other",
+        "pictures",
+    ]
+
+
 def test_a_ledger_that_was_cut_short_takes_further_lines(tmp_path):
     guard(tmp_path).write({"a": b"old"})
     with (tmp_path / LEDGER).open("a") as file:

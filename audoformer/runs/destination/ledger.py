@@ -8,7 +8,7 @@ from pathlib import Path
 
 LEDGER = ".audoformer-written"
 INTERIM = ".audoformer-writing"
-"""The same, for the many versions of a run's checkpoint and log. It goes when the run has finished."""
+"""A second ledger, for the many versions of a run's checkpoint and log. A finished run deletes it."""
 _LINE = re.compile(r"^(\w+) ([0-9a-f]{64}) (.+)$", re.MULTILINE)
 
 
@@ -22,16 +22,19 @@ def read(folder: Path, kind: str) -> dict[str, set[str]]:
 
 
 def record(file: Path, kind: str, digests: Mapping[str, str]) -> None:
-    """Appends, so that commands which share a folder need no lock."""
+    """Add files to a ledger. It only appends, so commands that share a folder need no lock."""
     earlier = _text(file)
-    lines = [line for name, digest in digests.items() if (line := f"{kind} {digest} {name}\n") not in earlier]
-    is_cut_short = earlier[-1:] not in ("", "\n")
-    if lines:
-        # In a shared folder the ledger may be another user's. The files then count as the user's own.
-        with suppress(PermissionError), file.open("ab") as opened:
-            opened.write(os.fsencode("\n" * is_cut_short + "".join(lines)))
-            opened.flush()
-            os.fsync(opened.fileno())
+    lines = [f"{kind} {digest} {name}\n" for name, digest in digests.items()]
+    addition = "".join(line for line in lines if line not in earlier)
+    if not addition:
+        return
+    if earlier and not earlier.endswith("\n"):  # a kill cut the last line short
+        addition = "\n" + addition
+    # In a shared folder the ledger may be another user's. The files then count as the user's own.
+    with suppress(PermissionError), file.open("ab") as opened:
+        opened.write(os.fsencode(addition))
+        opened.flush()
+        os.fsync(opened.fileno())
 
 
 def is_foreign(file: Path) -> bool:

@@ -20,26 +20,31 @@ _PREFIX = ".audoformer-partial-"
 
 
 class Staging:
+    """A hidden folder in which one command prepares its files."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.folder = path, path.parent
-        self.new, self._old, self._current = path / "new", path / "old", path / "current"
+        self.path = path
+        self.folder = path.parent
+        self.new = path / "new"
+        self._old = path / "old"
+        self._current = path / "current"
         self.lock = FileLock(path / "lock")
         self.mark = path / path.name
-        """Proves that the folder is ours. It is made once the lock is held."""
+        """An empty file that proves that the staging folder is ours. It is made once the lock is held."""
 
     def switch(self, names: Sequence[str], obsolete: Sequence[str]) -> None:
-        """The files in `new` take these `names`, and the `obsolete` ones go."""
+        """Give the files in `new` these `names` in the folder, and delete the `obsolete` ones."""
         every = [*names, *obsolete]
-        if len(every) > 1 and self._linked_old(every):
+        if len(every) > 1 and self._link_old_files(every):
             for name in every:
                 file = self.folder / name
-                self._link(
-                    file, os.path.relpath(self.path.resolve() / "current" / name, file.parent.resolve())
-                )
+                target = self.path.resolve() / self._current.name / name
+                self._link(file, os.path.relpath(target, file.parent.resolve()))
             self._link(self._current, self.new.name)
             return
-        # Without links a kill can leave a part of one set, but still no mixture of two.
-        for name in names[:0:-1]:
+        # Without links, all old files but the first are deleted, and that one is replaced first.
+        # A kill can then leave a part of one set, but still no mixture of two.
+        for name in reversed(names[1:]):
             (self.folder / name).unlink(missing_ok=True)
         for name in names:
             (self.new / name).replace(self.folder / name)
@@ -50,7 +55,8 @@ class Staging:
         """Turn the links into the files that they lead to, and delete the rest. The caller holds the lock."""
         parts = self.new, self._old
         for name in {file.relative_to(part) for part in parts for file in part.rglob("*")}:
-            if is_staged(file := self.folder / name, self.path.name):
+            file = self.folder / name
+            if is_staged(file, self.path.name):
                 if (self._current / name).exists():
                     (self._current / name).replace(file)
                 else:
@@ -60,8 +66,11 @@ class Staging:
         self.lock.release(force=True)
         shutil.rmtree(self.path, ignore_errors=True)
 
-    def _linked_old(self, names: Sequence[str]) -> bool:
-        """False where the file system has no links. Windows cannot replace a link to a folder."""
+    def _link_old_files(self, names: Sequence[str]) -> bool:
+        """Give the present files hard links in `old`, and return whether the atomic switch can follow.
+
+        It cannot on a file system without links, or on Windows, which cannot replace a link to a folder.
+        """
         self._old.mkdir()
         if any(other != self._old for other in self.folder.glob(f"{_PREFIX}*/{self._old.name}")):
             raise InputError(f"Another run is writing to {self.folder}. Wait for it, or use another --out.")
@@ -76,12 +85,15 @@ class Staging:
         return os.name == "posix"
 
     def _link(self, place: Path, target: str) -> None:
-        (link := self.path / "link").symlink_to(target)
+        """Atomically make `place` a symbolic link."""
+        link = self.path / "link"
+        link.symlink_to(target)
         link.replace(place)
 
 
 @contextmanager
 def staging_in(folder: Path) -> Iterator[Staging]:
+    """A new staging folder, which is dissolved afterwards whatever happens."""
     clear_abandoned(folder)
     staging = Staging(folder / f"{_PREFIX}{secrets.token_hex(8)}")
     staging.path.mkdir(parents=True)
@@ -94,7 +106,7 @@ def staging_in(folder: Path) -> Iterator[Staging]:
 
 
 def clear_abandoned(folder: Path) -> None:
-    """What a killed command left. The system frees a lock when its process ends."""
+    """Dissolve the staging folders of killed commands, which are those whose lock is free."""
     for staging in map(Staging, folder.glob(f"{_PREFIX}*")):
         if staging.mark.exists() and not staging.path.is_symlink():
             with suppress(Timeout, PermissionError), staging.lock.acquire(blocking=False):
