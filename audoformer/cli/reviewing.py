@@ -1,4 +1,4 @@
-"""The commands that show what a run did."""
+"""The commands `report`, `review` and `check`."""
 
 import json
 import signal

@@ -1,4 +1,4 @@
-"""The functions that show what a run did."""
+"""`report`, `check` and `review`: the functions that show what a finished run did."""
 
 import threading
 import webbrowser
@@ -42,11 +42,11 @@ def check(run: Location, *, more: int = 0, quiet: bool = False) -> Check:
     """
     if more < 0:
         raise InputError(f"--more must be at least 0, not {more}.")
-    stored, reporter = StoredRun(finished_folder(Path(run).expanduser())), Reporter(quiet)
+    stored = StoredRun(finished_folder(Path(run).expanduser()))
+    reporter = Reporter(quiet)
     if more:
-        reporter.say(
-            f"Added {draw_more(stored, more):,} images to review.csv. `report` shows their pictures."
-        )
+        added = draw_more(stored, more)
+        reporter.say(f"Added {added:,} images to review.csv. `report` shows their pictures.")
     return check_run(stored, reporter)
 
 
@@ -68,16 +68,19 @@ def review(run: Location, *, port: int = 0, browser: bool = True, quiet: bool = 
     from audoformer.reports.labelling import Labelling
     from audoformer.reports.server import ReviewServer
 
-    stored, reporter = StoredRun(finished_folder(Path(run).expanduser())), Reporter(quiet)
-    with ReviewServer(labelling := Labelling(stored, reporter), port) as server, suppress(KeyboardInterrupt):
+    stored = StoredRun(finished_folder(Path(run).expanduser()))
+    reporter = Reporter(quiet)
+    labelling = Labelling(stored, reporter)
+    with ReviewServer(labelling, port) as server, suppress(KeyboardInterrupt):
         reporter.say("Label the images at this address. Ctrl-C stops, and loses nothing.")
         print(server.url, flush=True)
-        if browser:  # one that runs in the terminal returns only when it is closed
+        if browser:  # in a thread, since a browser that runs in the terminal returns only when it is closed
             threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
         server.serve_forever()
     with server.lock:  # a label may be on its way to the disk
         labelling.restore()
     result = check_run(stored, reporter)
     if not quiet:
-        print(printable("\n".join([str(result), *labelling.next_run()]).rstrip()))
+        advice, command = labelling.next_run()
+        print(printable(f"{result}\n{advice}\n{command}".rstrip()))
     return result

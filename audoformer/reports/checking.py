@@ -1,7 +1,6 @@
-"""`check`: what the labels in a run's `review.csv` say of it."""
+"""`check`: whether an adaptation helped, by the labels in its `review.csv`."""
 
 from dataclasses import dataclass
-from itertools import takewhile
 
 from audoformer.data.classes import NO_CLASS
 from audoformer.data.entries import class_key
@@ -11,6 +10,7 @@ from audoformer.errors import InputError, some_of
 from audoformer.reporting import Reporter
 from audoformer.reports.interval import gain_interval, labels_needed
 from audoformer.reports.stored_run import StoredRun
+from audoformer.reports.wording import counted
 from audoformer.runs import review
 from audoformer.runs.destination import LOCK
 from audoformer.runs.folder import run_destination
@@ -36,117 +36,149 @@ class Check:
     def __str__(self) -> str:
         if self.changed == 0:
             return "No prediction changed, so both models are equally accurate on these images."
+        if self.labelled == 0 and self.verdict == "same":
+            return "The models differ only on images whose labels the run was given, which cannot score it."
         if self.labelled == 0:
             return f"No labels yet. Give some with `review`, or fill in the `label` column of {REVIEW}."
-        basis = (
-            f"from {self.labelled:,} label{'s' * (self.labelled > 1)} among the {self.changed:,} changed "
-            "predictions. "
-            "That is on the images that it was adapted on; on later ones, see the run's holdout agreement"
-        )
-        if self.verdict == "same":
-            return f"The same accuracy, {basis}."
+        basis = f"from {counted(self.labelled, 'label')} among the {self.changed:,} changed predictions"
         if self.verdict == "undecided":
             return (
-                f"Undecided: {self.gain:+.1f} points, 95% interval {self.low:+.1f} to "
-                f"{self.high:+.1f}, {basis}. "
-                f"It needs about {self.labels_needed:,} more labels."
+                f"Undecided: {self.gain:+.1f} points, 95% interval {self.low:+.1f} to {self.high:+.1f}, "
+                f"{basis}. It needs about {counted(self.labels_needed, 'more label')}."
             )
+        scope = "That is on the images that it was adapted on."
+        if self.verdict == "same":
+            return f"The same accuracy, {basis}. {scope}"
         least, most = sorted((abs(self.low), abs(self.high)))
         return (
             f"The adapted model is {self.verdict} by {abs(self.gain):.1f} points, "
-            f"95% interval {least:.1f} to {most:.1f}, {basis}."
+            f"95% interval {least:.1f} to {most:.1f}, {basis}. {scope}"
         )
 
 
 def check_run(run: StoredRun, reporter: Reporter) -> Check:
-    changed = len(run.review_order)
-    truth = _counted(run, true_classes(run, run.sheet().listing), reporter) if changed else {}
-    scores = [int(run.after[at] == label) - int(run.before[at] == label) for at, label in truth.items()]
-    scored = max(int((~run.trained_on).sum()), 1)
-    gain, low, high = (100 * images / scored for images in gain_interval(scores, changed))
-    verdict = "better" if low > 0 else "worse" if high < 0 else "same" if low == high else "undecided"
-    needed = labels_needed(scores, changed) if scores else min(changed, review.FIRST_DRAW)
-    return Check(verdict, gain, low, high, len(scores), changed, needed * (verdict == "undecided"))
+    """Compare the two models on the labelled images of the run's random draw."""
+    drawable = len(run.review_order)
+    sample = _random_sample(run, true_classes(run, run.sheet().listing), reporter) if drawable else {}
+    scores = [
+        int(run.after[image] == label) - int(run.before[image] == label) for image, label in sample.items()
+    ]
+    scored_images = max(int((~run.trained_on).sum()), 1)
+    gain, low, high = (100 * images / scored_images for images in gain_interval(scores, drawable))
+    needed = 0
+    if low > 0:
+        verdict = "better"
+    elif high < 0:
+        verdict = "worse"
+    elif low == high:
+        verdict = "same"
+    else:
+        verdict = "undecided"
+        needed = labels_needed(scores, drawable) if scores else min(drawable, review.FIRST_DRAW)
+    return Check(verdict, gain, low, high, len(scores), run.summary.changed_predictions, needed)
 
 
 def draw_more(run: StoredRun, count: int) -> int:
     """Add the next images of the run's draw to `review.csv`, and return how many there were."""
-    file, destination = run.folder / REVIEW, run_destination(run.folder)
+    file = run.folder / REVIEW
+    destination = run_destination(run.folder)
     destination.require([REVIEW_DRAWN, LOCK])
     drawn = drawn_count(run) if file.exists() else 0
     further = run.review_order[drawn : drawn + count]
 
-    def with_rows(content: bytes) -> bytes:
+    def add_rows(content: bytes) -> bytes:
         sheet = review.Sheet(file, content)
         listed = {run.image_at(row.path) for row in sheet.listing.rows}
-        return sheet.edited({}, [(run.listed_path(at), "") for at in further if at not in listed])
+        return sheet.edited({}, [(run.listed_path(image), "") for image in further if image not in listed])
 
     with destination.locked():
         if not file.exists():
-            destination.write({REVIEW: review.blank_file(list(map(run.listed_path, further)))})
+            destination.write({REVIEW: review.blank_file([run.listed_path(image) for image in further])})
         elif further:
-            destination.amend(REVIEW, with_rows)
+            destination.amend(REVIEW, add_rows)
         destination.write({REVIEW_DRAWN: str(drawn + len(further)).encode()})
     return len(further)
 
 
 def drawn_count(run: StoredRun) -> int:
-    """It is kept apart from `review.csv`, from which the user may delete rows."""
+    """How many images have been drawn. It has its own file, since `review.csv` may lose rows."""
     file = run.folder / REVIEW_DRAWN
-    if file.exists() and not (file.is_file() and file.read_bytes().isdigit()):
+    if not file.exists():
+        return review.FIRST_DRAW
+    if not (file.is_file() and file.read_bytes().isdigit()):
         raise InputError(f"{file} must hold the number of images that were drawn. Move it.")
-    return int(file.read_bytes()) if file.exists() else review.FIRST_DRAW
+    return int(file.read_bytes())
 
 
 def numbered_classes(run: StoredRun, listing: Listing) -> dict[int, int]:
-    """The class of each number in the file. All are names, or all count from 0."""
-    numbers = {number for row in listing.rows if (number := _number(run, row.label)) is not None}
-    fitting = {number for number in numbers if readings([number], listing.heading or "", run.classes)}
-    if len(ways := readings(fitting, listing.heading or "", run.classes)) != 1:
-        cause = two_readings(ways, run.classes) if ways else "some numbers are names, and others count from 0"
-        raise InputError(f"{run.folder / REVIEW}: {cause}. {HOW_TO_SAY}")
-    return ways[0]
+    """The class that each number among the labels means. Either all are names, or all count from 0."""
+    heading = listing.heading or ""
+    numbers = set()
+    for row in listing.rows:
+        number = _as_number(run, row.label)
+        if number is not None and readings([number], heading, run.classes):
+            numbers.add(number)
+    possible = readings(numbers, heading, run.classes)
+    if len(possible) == 1:
+        return possible[0]
+    if possible:
+        cause = two_readings(possible, run.classes)
+    else:
+        cause = "some numbers are names, and others count from 0"
+    raise InputError(f"{run.folder / REVIEW}: {cause}. {HOW_TO_SAY}")
 
 
 def true_classes(run: StoredRun, listing: Listing) -> dict[int | str, int]:
-    """By the image, or by the path of one that is not the run's. -1 is none of the classes."""
-    file, numbered = run.folder / REVIEW, numbered_classes(run, listing)
+    """The class that `review.csv` gives each labelled image, or -1 for none of the classes.
+
+    An image that is not one of the run's is keyed by its path.
+    """
+    file = run.folder / REVIEW
+    numbered = numbered_classes(run, listing)
     truth: dict[int | str, int] = {}
     for line, path, label in listing.rows:
         if run.is_blank(label):
             continue
-        number, at = _number(run, label), run.image_at(path)
+        number = _as_number(run, label)
         matches = [numbered[number]] if number in numbered else run.finder.matches(label)
-        if len(matches) != 1 and (matches or class_key(label) not in NO_CLASS):
+        if len(matches) == 1:
+            true_class = matches[0]
+        elif not matches and class_key(label) in NO_CLASS:
+            true_class = -1
+        else:
             cause = "fits several classes" if matches else "is not one of the classes"
+            candidates = [run.classes[index] for index in matches] or run.classes
             raise InputError(
-                f"{file}, line {line}: {label[:80]!r} {cause} "
-                f"({some_of([run.classes[at] for at in matches] or run.classes)}). "
+                f"{file}, line {line}: {label[:80]!r} {cause} ({some_of(candidates)}). "
                 "Write `none` for an image of no class, and leave the cell empty if you cannot tell."
             )
-        found = matches[0] if matches else -1
-        if truth.setdefault(path if at is None else at, found) != found:
+        image = run.image_at(path)
+        if truth.setdefault(path if image is None else image, true_class) != true_class:
             raise InputError(f"{file}, line {line}: this image has another label on an earlier line.")
     return truth
 
 
-def _number(run: StoredRun, label: str) -> int | None:
-    """A class may be called `2.0`, which is then no row."""
-    return None if label in run.finder.classes and not label.isdecimal() else whole_number(label)
+def _as_number(run: StoredRun, label: str) -> int | None:
+    """The whole number in a cell. `2.0` is the number 2, unless a class has that very name."""
+    if label in run.finder.classes and not label.isdecimal():
+        return None
+    return whole_number(label)
 
 
-def _counted(run: StoredRun, truth: dict[int | str, int], reporter: Reporter) -> dict[int, int]:
-    """The labels that are a random sample, in the order of the draw."""
+def _random_sample(run: StoredRun, truth: dict[int | str, int], reporter: Reporter) -> dict[int, int]:
+    """Those of the labels that are a random sample of the changed images, in the order of the draw."""
     drawn = run.review_order[: drawn_count(run)]
-    # `--more` may draw an image that was labelled as a suggestion. It waits until the labelling gets there.
+    # `--more` may draw an image that was already labelled as a suggestion. Counting it ahead of its turn
+    # would favour the suggested images, so it counts only once the labelling has reached it.
     suggested = set(run.suggested) - set(drawn[: review.FIRST_DRAW])
-    reached = max(
-        (turn for turn, at in enumerate(drawn, 1) if at in truth and at not in suggested), default=0
-    )
-    drawn = [*drawn[:reached], *takewhile(truth.__contains__, drawn[reached:])]
-    if unused := len(truth.keys() - {*drawn, *suggested}):
+    reached = 0
+    for turn, image in enumerate(drawn, 1):
+        if image in truth and (image not in suggested or turn == reached + 1):
+            reached = turn
+    unused = truth.keys() - {*drawn, *suggested}
+    if unused:
         reporter.warn(
-            f"{unused:,} labelled rows are left out: this run did not draw those images, or "
+            f"{len(unused):,} labelled rows are left out: this run did not draw those images, or "
             "was trained on them."
         )
-    return {at: truth[at] for at in drawn if at in truth}
+    return {image: truth[image] for image in drawn[:reached] if image in truth}

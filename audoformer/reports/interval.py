@@ -14,44 +14,54 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_REFUTED = 40
+_REFUTING_WEALTH = 40
 _STAKES = np.linspace(0.05, 0.95, 10)
 """The wealth is split evenly, and each part always stakes one of these shares of itself."""
-_FORESIGHT = 2000  # labels
+_MOST_LABELS_AHEAD = 2000
 
 
 def gain_interval(scores: Sequence[int], changed: int) -> tuple[float, float, float]:
-    """The estimate and its 95% interval, in images gained.
+    """The estimated gain and the ends of its 95% interval, as numbers of images.
 
-    `scores` are in the order of the draw, and `changed` counts the images that the models differ on.
+    `scores` are in the order of the draw, and `changed` counts the images that they are drawn from.
     """
     drawn = np.array(scores, dtype=int)
     estimate = sum(scores) * changed / max(len(scores), 1)
-    return estimate, min(_least(drawn, changed), estimate), max(-_least(-drawn, changed), estimate)
+    low = _lowest_total(drawn, changed)
+    high = -_lowest_total(-drawn, changed)
+    return estimate, min(low, estimate), max(high, estimate)
 
 
 def labels_needed(scores: Sequence[int], changed: int) -> int:
-    """How many more would tell which model is better, if they fell as these did."""
-    future = np.resize(scores, min(changed, len(scores) + _FORESIGHT)) * np.sign(sum(scores)).astype(int)
-    certain = future.cumsum() > changed - 1 - np.arange(len(future))
-    decided = np.flatnonzero((certain | _refutes(future, 0, changed))[len(scores) :])
-    return int(decided[0]) + 1 if len(decided) else changed - len(scores)
+    """How many more labels would tell which model is better, if they repeated these scores."""
+    count = min(changed, len(scores) + _MOST_LABELS_AHEAD)
+    # With this sign, +1 is a point for the model that leads now.
+    repeated = np.resize(scores, count) * int(np.sign(sum(scores)))
+    unlabelled = changed - np.arange(1, count + 1)
+    cannot_be_caught = repeated.cumsum() > unlabelled
+    is_decided = cannot_be_caught | _refutes(repeated, 0, changed)
+    deciding = np.flatnonzero(is_decided[len(scores) :])
+    return int(deciding[0]) + 1 if len(deciding) else changed - len(scores)
 
 
-def _least(scores: np.ndarray, changed: int) -> int:
-    """The lowest total that is possible and not refuted. A lower one only makes the gambler richer."""
-    known, rest = int(scores.sum()), changed - len(scores)
-    refuted = bisect_left(
-        range(known - rest, known + rest),
-        True,
-        key=lambda total: not _refutes(scores, total, changed)[-1:].any(),
-    )
-    return known - rest + refuted
+def _lowest_total(scores: np.ndarray, changed: int) -> int:
+    """The lowest sum of all scores that is possible and not refuted.
+
+    A lower total only makes the gambler richer, so a binary search finds it.
+    """
+    unlabelled = changed - len(scores)
+    possible = range(int(scores.sum()) - unlabelled, int(scores.sum()) + unlabelled)
+
+    def stands(total: int) -> bool:
+        return len(scores) == 0 or not _refutes(scores, total, changed)[-1]
+
+    return possible.start + bisect_left(possible, True, key=stands)
 
 
 def _refutes(scores: np.ndarray, total: int, changed: int) -> np.ndarray:
-    """After each score, whether the gambler has shown the sum of all to be over `total`."""
-    expected = (total - (scores.cumsum() - scores)) / (changed - np.arange(len(scores)))
+    """After each score, whether the gambler has shown the sum of all scores to be over `total`."""
+    earlier_sum = scores.cumsum() - scores
+    expected = (total - earlier_sum) / (changed - np.arange(len(scores)))
     payout = (scores + 1) / np.maximum(expected + 1, 1e-9)
     log_wealth = np.log1p(_STAKES * (payout[:, None] - 1)).cumsum(axis=0)
-    return np.asarray(np.logaddexp.reduce(log_wealth, axis=1) >= np.log(_REFUTED * len(_STAKES)))
+    return np.asarray(np.logaddexp.reduce(log_wealth, axis=1) >= np.log(_REFUTING_WEALTH * len(_STAKES)))

@@ -4,21 +4,27 @@ import itertools
 import os
 import shlex
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import timm
 
 from audoformer.reports.stored_run import StoredRun
+from audoformer.reports.wording import counted
+from audoformer.runs import review
+from audoformer.runs.folder import run_destination
 from audoformer.runs.migrations import Beginning
-from audoformer.runs.names import PREDICTIONS, REVIEW, STAGES
+from audoformer.runs.names import REVIEW, STAGES
+from audoformer.runs.predictions import as_text
 from audoformer.settings import Settings, flag, names_for, resolve
 
-_ALWAYS = (
+_REPEATED_SETTINGS = (
     *("image_size", "resize", "mean", "std", "classes", "guide", "prompt", "unknown", "class_shares"),
     *("batch_size", "seed", "device", "precision", "cache_dir"),
 )
-_FILES = ("backbone", "classes", "guide", "class_shares", "cache_dir")
+"""The settings that are repeated whatever the run's method was."""
+_FILE_SETTINGS = ("backbone", "classes", "guide", "class_shares", "cache_dir")
 
 
 class NextRun(NamedTuple):
@@ -26,78 +32,145 @@ class NextRun(NamedTuple):
     command: str = ""
 
 
-def next_run(run: StoredRun, labels: int) -> NextRun:
-    """`labels` counts the rows of `review.csv` that name a class."""
-    if not labels:
-        return NextRun("No image has been given a class yet, so there is nothing to adapt with.")
+def next_run(run: StoredRun, answers: Sequence[int]) -> NextRun:
+    """How to adapt again. `answers` are the classes in `review.csv`, with -1 for none of them."""
+    if not answers:
+        return NextRun("No image has a label yet, so there is nothing to adapt with.")
     folder = run.folder.resolve()
-    places = (folder.with_name(f"{folder.name}-labelled{f'-{at}' * (at > 1)}") for at in itertools.count(1))
-    out, file = next(place for place in places if not os.path.lexists(place)), folder / REVIEW
-    model, earlier = _model(run, folder), _earlier_labels(run, folder)
-    if model is None or earlier is None or run.names[0].isdecimal():
+    has_unknown = -1 in answers
+    model = _original_model(run, folder)
+    earlier_labels = _earlier_labels(run, folder)
+    was_dataset = run.names[0].isdecimal()
+    if model is None or earlier_labels is None or was_dataset:
+        also_unknown = "unknown=True (or --unknown), " if has_unknown else ""
         return NextRun(
             "This run cannot be repeated from its folder alone. To adapt with your labels, make the same "
-            f"call again with labels={str(file)!r} (or --labels) beside any earlier labels, "
-            "and another `out`."
+            f"call again with labels={str(folder / REVIEW)!r} (or --labels) beside any earlier labels, "
+            f"{also_unknown}and another `out`."
         )
-    # The predictions list the very images, wherever they came from. Their own labels are no truth.
-    words = ["--model", model, "--data", folder / PREDICTIONS, "--label-column", "none"]
-    words += [word for place in (*earlier, file) for word in ("--labels", place)]
-    words += [*_flags(run, Path(model).is_file()), "--out", out]
-    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+
+    _write_image_list(run)
+    words = ["audoformer-train", "adapt", "--model", model, "--data", str(folder / review.IMAGE_LIST)]
+    for file in (*earlier_labels, folder / REVIEW):
+        words += ["--labels", str(file)]
+    settings = _settings_to_repeat(run, is_state_dict=Path(model).is_file())
+    if has_unknown:
+        settings["unknown"] = True
+    words += _as_flags(run, settings)
+    words += ["--out", str(_unused_folder(folder))]
+    command = subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
     return NextRun(
-        f"This adapts the original model again, with your {labels:,} label{'s' * (labels > 1)}:",
-        join(["audoformer-train", "adapt", *map(str, words)]),
+        f"This adapts the original model again, with your {counted(len(answers), 'label')}:", command
     )
 
 
-def _found(run: StoredRun, name: str) -> Path | None:
-    """A file as it was typed for the run. Earlier formats do not say where that was."""
-    place = Path(os.fsdecode(run.stored["working_folder"].tobytes()), Path(name).expanduser())
+def _write_image_list(run: StoredRun) -> None:
+    """List the very images of the run, wherever they came from, with the labels that scored it."""
+    if (run.labels >= 0).any():
+        classes = [as_text(run.classes[label]) if label >= 0 else "" for label in run.labels.tolist()]
+        content = review.csv_file([("path", "class_name"), *zip(run.names, classes, strict=True)])
+    else:
+        content = review.csv_file([["path"], *([name] for name in run.names)])
+    file = run.folder / review.IMAGE_LIST
+    if not (file.is_file() and file.read_bytes() == content):
+        run_destination(run.folder).write({review.IMAGE_LIST: content})
+
+
+def _unused_folder(folder: Path) -> Path:
+    """`RUN-labelled` or, if that is taken, `RUN-labelled-2` and so on."""
+    numbers = itertools.count(2)
+    place = folder.with_name(f"{folder.name}-labelled")
+    while os.path.lexists(place):
+        place = folder.with_name(f"{folder.name}-labelled-{next(numbers)}")
+    return place
+
+
+def _locate(run: StoredRun, typed: str) -> Path | None:
+    """The absolute path of a file that was typed for the run, if it exists.
+
+    Earlier formats did not store the folder that it was typed in, so the present one is tried.
+    """
+    working_folder = os.fsdecode(run.analysis["working_folder"].tobytes())
+    place = Path(working_folder, Path(typed).expanduser())
     return place.absolute() if place.exists() else None
 
 
-def _model(run: StoredRun, folder: Path) -> str | None:
-    name = str((run.config.get("lineage") or {}).get("parent", {}).get("name", ""))
-    if (folder.name, name) == (STAGES[1], f"../{STAGES[0]}"):
-        return str(folder.with_name(STAGES[0]))
-    if name and (place := _found(run, name.removeprefix("local-dir:"))):
+def _original_model(run: StoredRun, folder: Path) -> str | None:
+    """The run's --model, or None if it was a live module or was not stored."""
+    lineage = run.config.get("lineage") or {}
+    name = str(lineage.get("parent", {}).get("name", ""))
+    if not name:
+        return None
+    source_stage, adapted_stage = STAGES
+    if folder.name == adapted_stage and name == f"../{source_stage}":
+        return str(folder.with_name(source_stage))
+    place = _locate(run, name.removeprefix("local-dir:"))
+    if place:
         return str(place)
-    # A live model leaves only the name of its class.
-    return name if name and (timm.is_model(name) or not name.isidentifier()) else None
+    # A live module leaves only the name of its Python class.
+    is_class_name = name.isidentifier() and not timm.is_model(name)
+    return None if is_class_name else name
 
 
 def _earlier_labels(run: StoredRun, folder: Path) -> list[Path] | None:
-    """None unless all of them are files that can be read without --label-column."""
+    """The run's own --labels, or None unless all are files that can be read without --label-column."""
     settings = run.config["settings"]
-    if not (given := settings.get("labels")):
+    typed = settings.get("labels")
+    if not typed:
         return []
-    found = [whole] if (whole := _found(run, given)) else [_found(run, name) for name in given.split(", ")]
-    places = [place for place in found if place]
-    if len(places) < len(found) or settings.get("label_column") not in (None, "none"):
+    if settings.get("label_column") not in (None, "none"):
         return None
-    # The review of a run that this one replaced has been set aside.
-    newest = sorted(folder.glob("review-filled-*.csv"), key=lambda file: (len(file.name), file.name))[-1:]
-    return [one for place in places for one in (newest if place.samefile(folder / REVIEW) else [place])]
+    # Several files are stored as one text, with commas between them.
+    names = [typed] if _locate(run, typed) else typed.split(", ")
+    files = []
+    for name in names:
+        file = _locate(run, name)
+        if file is None:
+            return None
+        if file.samefile(folder / REVIEW):  # of the run that this one overwrote, which set it aside
+            copies = sorted(folder.glob("review-filled-*.csv"), key=lambda copy: (len(copy.name), copy.name))
+            files += copies[-1:]
+        else:
+            files.append(file)
+    return files
 
 
-def _flags(run: StoredRun, is_state_dict: bool) -> list[str]:
-    """Training is repeated only as today's default method did it, since the others take no labels."""
+def _settings_to_repeat(run: StoredRun, is_state_dict: bool) -> dict[str, Any]:
+    """The run's settings that differ from the defaults.
+
+    Those of training are repeated only for today's default method, since the other methods take no labels.
+    """
     stored = run.config["settings"]
-    names = [*["backbone"] * is_state_dict, *_ALWAYS]
-    method = stored["method"], stored["pseudo_labels"], Beginning(run.summary.inputs).former_defaults
-    if method == (Settings.method, Settings.pseudo_labels, {}):
-        apart = ("backbone", "labels", "label_column", "epochs")
-        names += [name for name in names_for("adapt") if stored["epochs"] and name not in apart] + ["epochs"]
-    # These two default to the model's own, so they are always said.
+    names = ["backbone", *_REPEATED_SETTINGS] if is_state_dict else list(_REPEATED_SETTINGS)
+    used_default_method = (
+        stored["method"] == Settings.method
+        and stored["pseudo_labels"] == Settings.pseudo_labels
+        and not Beginning(run.summary.inputs).former_defaults
+    )
+    if used_default_method:
+        if stored["epochs"]:
+            handled_apart = ("backbone", "labels", "label_column", "epochs")
+            names += [name for name in names_for("adapt") if name not in handled_apart]
+        names.append("epochs")
+
+    # These two default to the model's own, so they are always given.
     chosen: dict[str, Any] = {name: stored[name] for name in ("backbone", "image_size") if name in names}
     for name in names:
+        # A default can depend on the settings that are chosen so far.
         if name in stored and stored[name] != getattr(resolve(chosen), name):
             chosen[name] = stored[name]
+    return chosen
+
+
+def _as_flags(run: StoredRun, settings: dict[str, Any]) -> list[str]:
     words = []
-    for name, value in chosen.items():
+    for name, value in settings.items():
+        if value is None:
+            continue
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
-        elif value is not None:
-            words += [flag(name), str(_found(run, value) or value) if name in _FILES else str(value)]
+        elif name in _FILE_SETTINGS:
+            words += [flag(name), str(_locate(run, value) or value)]
+        else:
+            words += [flag(name), str(value)]
     return words

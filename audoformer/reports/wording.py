@@ -1,4 +1,4 @@
-"""What the terminal and the report both say of an adaptation."""
+"""The sentences about an adaptation that the terminal and the report share."""
 
 from typing import TYPE_CHECKING
 
@@ -6,55 +6,74 @@ if TYPE_CHECKING:
     from audoformer.core.verdict import Verdict
     from audoformer.runs.results import Summary
 
+NOT_KEPT = "Fine-tuning was not kept"
 _KEPT = {
     "original": "The run hands back the original model, unchanged.",
     "head": "The run hands back the model with a new head.",
+    "renormalised": "The run hands back the model with new normalisation statistics, and perhaps a new head.",
     "fine-tuned": "The run hands back a fine-tuned model.",
 }
-NOT_KEPT = "Fine-tuning was not kept"
-_HIGH_AGREEMENT, _PLAIN_GAIN = 95, 2
+_GAIN_THAT_OVERRULES = 2
+"""The measured gain, in points, above which a verdict of harm is taken to be wrong."""
+
+
+def counted(count: int, noun: str) -> str:
+    """As in "1 label" and "1,200 labels"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def advice_by_labels(before: float, after: float, verdict: "Verdict") -> dict[str, object]:
-    """Labels that came with the images choose no model, but they know more than the verdict's estimate."""
-    if before <= after <= before + _PLAIN_GAIN * verdict.is_harmful:
-        return {}
+    """The fields of `health` to replace where the measured accuracy contradicts the verdict.
+
+    Labels that came with the images never choose the model, but they know more than the verdict's estimate.
+    """
     change = f"on your labelled images the accuracy went from {before:.1f}% to {after:.1f}%."
-    if after > before:
+    if after < before:
+        reasons = list(verdict.reasons)
+        if not verdict.is_harmful:
+            reasons.append("That verdict uses no labels, and your labels overrule it.")
+        return {"next_step": f"Keep the original model: {change}", "reasons": reasons}
+    needed_gain = _GAIN_THAT_OVERRULES if verdict.is_harmful else 0
+    if after > before + needed_gain:
         return {"next_step": f"Use the adapted model: {change}"}
-    overruled = ["That verdict uses no labels, and your labels overrule it."] * (not verdict.is_harmful)
-    return {"next_step": f"Keep the original model: {change}", "reasons": [*verdict.reasons, *overruled]}
+    return {}
+
+
+def estimate_sentence(summary: "Summary") -> str | None:
+    """The accuracy to expect on later images. Runs of earlier releases have no estimate."""
+    estimate = getattr(summary, "estimated_accuracy", None)
+    if estimate is None:
+        return None
+    sentence = f"Estimated accuracy on later images like these: {estimate:.0f}%"
+    ends = (summary.health or {}).get("accuracy_range")
+    if ends:
+        sentence += f" (between {ends[0]:.0f}% and {ends[1]:.0f}%, nine times in ten)"
+    return sentence + "."
 
 
 def outcome_sentences(summary: "Summary") -> list[str]:
-    """Earlier formats lack some of the figures."""
-    evidence, inputs = (summary.health or {}).get("evidence", {}), summary.inputs
-    sentences = [_KEPT[summary.kept]] if summary.kept else []
-    if summary.kept == "head" and not summary.changed_predictions:
-        sentences = ["The run hands back a model with the same predictions, and a calibrated confidence."]
-    if (agreement := evidence.get("guide_agreement")) is not None:
-        sentences.append(f"The guide's own answer is the final label of {agreement:.0%} of the images.")
+    """Which model the run hands back, and what evidence it used. Earlier formats lack some of the figures."""
+    evidence = (summary.health or {}).get("evidence", {})
+    sentences = []
+    if summary.kept not in (None, "original") and summary.changed_predictions == 0:
+        sentences.append("The run changed no prediction: on these images the model makes the same mistakes.")
+    elif summary.kept:
+        sentences.append(_KEPT[summary.kept])
+    if evidence.get("guide_agreement") is not None:
+        sentences.append(
+            f"The guide's own answer is the final label of {evidence['guide_agreement']:.0%} of the images."
+        )
     if evidence.get("labels"):
         sentences.append(
             f"It trained on the true labels of {evidence['labels']:,} of the images, which are not scored."
         )
-    if inputs.get("unknown") and summary.kept != "original":
+    if summary.inputs.get("unknown") and summary.kept != "original":
         sentences.append(f"It took {evidence['unknown_share']:.0%} of the images to be of no class.")
     if evidence.get("earlier_images"):
         sentences.append(f"It remembered {evidence['earlier_images']:,} images of earlier runs.")
     if summary.holdout_agreement is not None:
-        sentences.append(_later_images(summary, summary.holdout_agreement))
+        sentences.append(
+            "Holdout agreement: fitted without an image, the model gives it this run's label "
+            f"{summary.holdout_agreement:.0f}% of the time. That is not accuracy: the labels may be wrong."
+        )
     return sentences
-
-
-def _later_images(summary: "Summary", agreement: float) -> str:
-    sentence = (
-        f"Holdout agreement: fitted without an image, the model gives it this run's label {agreement:.0f}% "
-        "of the time. The accuracy on later images is about that if those labels are right, and else lower."
-    )
-    remedies = ["more images"]
-    if summary.inputs.get("guide"):
-        was_refused = any(reason.startswith(NOT_KEPT) for reason in (summary.health or {}).get("reasons", ()))
-        remedies += ["fine-tuning (--epochs)"] * (summary.kept != "fine-tuned" and not was_refused)
-        remedies += ["keeping the guide (predict --with-guide)"]
-    return sentence + f" It would rise with {', or '.join(remedies)}." * (agreement < _HIGH_AGREEMENT)

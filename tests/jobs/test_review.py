@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import timm
+from safetensors.numpy import load_file, save_file
 
 import audoformer
 from audoformer import InputError
@@ -49,8 +50,10 @@ def fill(run, label=lambda path: Path(path).parent.name, encoding="utf-8", separ
 
 
 def test_thirty_changed_images_are_drawn_and_the_report_does_not_give_the_answer_away(
-    run, source_model, photos
+    tmp_path, finished, source_model, photos
 ):
+    run = tmp_path / "unlabelled"
+    audoformer.adapt(source_model, finished[0] / "predictions.csv", run, label_column="none", **ONE_PASS)
     old = {row.path: row.label for row in audoformer.predict(source_model, photos, **QUICK)}
     new = {row["path"]: row["label"] for row in predictions(run / "predictions.csv")}
     rows, page = listed(run), audoformer.report(run, quiet=True).read_text()
@@ -85,6 +88,66 @@ def test_the_interval_holds_the_true_gain_and_closes_on_it(run, finished, encodi
     fill(run, paths=[line.split(separator)[0] for line in lines])
     result = audoformer.check(run)
     assert (result.low, result.gain, result.high) == pytest.approx((gain,) * 3)
+
+
+def resave_predictions(run, key, separator=","):
+    """As a spreadsheet would, after sorting."""
+    rows = sorted(predictions(run / "predictions.csv"), key=key)
+    with (run / "predictions.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        table = csv.DictWriter(file, list(rows[0]), delimiter=separator)
+        table.writeheader()
+        for row in rows:
+            table.writerow(
+                row | {"confidence": row["confidence"].replace(".", "," if separator == ";" else ".")}
+            )
+
+
+@pytest.mark.parametrize("names_are_stored", [True, False])
+@pytest.mark.parametrize(("column", "separator"), [("confidence", ","), ("label", ";")])
+def test_sorting_the_predictions_changes_no_answer(run, names_are_stored, column, separator):
+    fill(run)
+    expected = audoformer.check(run)
+    if not names_are_stored:  # as up to format 3
+        analysis = load_file(run / "analysis.safetensors")
+        analysis.pop("names", None)
+        save_file(analysis, run / "analysis.safetensors")
+    resave_predictions(run, lambda row: row[column], separator)
+    assert audoformer.check(run) == expected
+
+
+def test_an_earlier_run_whose_order_is_lost_is_refused(run):
+    analysis = load_file(run / "analysis.safetensors")
+    analysis.pop("names", None)
+    for name in ("predicted_after", "confidence_after"):  # as if a list file had given the images backwards
+        analysis[name] = analysis[name][::-1].copy()
+    save_file(analysis, run / "analysis.safetensors")
+    with pytest.raises(InputError, match=r"predictions\.csv was sorted or edited"):
+        audoformer.check(run)
+
+
+def test_overwriting_with_a_blank_review_says_where_the_labels_are(run, source_model, photos):
+    def adapt_again():
+        audoformer.adapt(source_model, photos, run, labels=run / "review.csv", overwrite=True, **ONE_PASS)
+
+    with pytest.raises(InputError, match=r"has no labels yet\. Give some with `review"):
+        adapt_again()
+    fill(run)
+    adapt_again()
+    with pytest.raises(InputError, match=r"set aside .* Give --labels .*review-filled-1\.csv"):
+        adapt_again()
+
+
+@pytest.mark.parametrize("filled", [False, True])
+def test_overwriting_leaves_only_the_pictures_that_labels_need(tmp_path, source_model, photos, filled):
+    from torchvision.datasets import ImageFolder
+
+    audoformer.adapt(source_model, ImageFolder(photos), tmp_path, **ONE_PASS)
+    needed = {tmp_path / row["path"] for row in listed(tmp_path) if filled}
+    if filled:
+        fill(tmp_path, lambda _: "mug")
+    assert len(list(tmp_path.rglob("*.png"))) > 30
+    audoformer.adapt(source_model, photos, tmp_path, overwrite=True, **ONE_PASS)
+    assert set(tmp_path.rglob("*.png")) == needed and (tmp_path / "review").exists() == filled
 
 
 def test_blank_rows_may_be_deleted_and_classes_given_by_number(run):
@@ -127,7 +190,7 @@ def test_a_damaged_models_report_says_so_first(run, source_model, photos):
     assert audoformer.check(run).verdict == "worse"
     assert (
         re.findall("<h2>(.*?)</h2>", audoformer.report(run, quiet=True).read_text())[0]
-        == "By your labels: worse"
+        == "Keep the original model: by your labels the adapted one is worse"
     )
 
 

@@ -1,4 +1,4 @@
-"""`review`: its server, its page in a real browser, and the labels' way into `review.csv`."""
+"""`review`: its server, and the labels' way into `review.csv`."""
 
 import csv
 import errno
@@ -27,12 +27,11 @@ from audoformer.reporting import Reporter
 from audoformer.reports.labelling import Labelling
 from audoformer.reports.server import ReviewServer
 from audoformer.reports.stored_run import StoredRun
-from tests import browser as browsers
 from tests.jobs import test_review
 from tests.jobs.test_review import ONE_PASS, fill, listed
-from tests.support import CLASSES, TINY
+from tests.support import CLASSES
 
-browser, photos, finished, run = browsers.browser, test_review.photos, test_review.finished, test_review.run
+photos, finished, run = test_review.photos, test_review.finished, test_review.run
 HOSTILE = ['<img src=x onerror="document.title=1">', "=1+1", "</script> {{ 7*7 }}"]
 
 
@@ -70,8 +69,8 @@ class Tab:
 
 
 @contextmanager
-def serving(run):
-    with ReviewServer(Labelling(StoredRun(run), Reporter(quiet=True)), 0) as server:
+def serving(run, port=0):
+    with ReviewServer(Labelling(StoredRun(run), Reporter(quiet=True)), port) as server:
         (thread := threading.Thread(target=server.serve_forever, args=[0.02])).start()
         try:
             yield server
@@ -114,10 +113,48 @@ def test_a_sitting_checks_then_teaches_and_its_command_adapts_with_every_label(r
     assert len({row["path"] for row in listed(run)}) == len(listed(run))
     assert command(tab.state["next"][1].removeprefix("audoformer-train"))[0] == 0
     again, first = StoredRun(run.with_name("run-labelled")), StoredRun(run)
-    assert again.trained_on.sum() == checked.labelled + len(taught) and again.summary.scored_images == 0
+    assert again.trained_on.sum() == checked.labelled + len(taught)
+    assert again.summary.scored_images == 180 - again.trained_on.sum()
+    assert (again.labels == first.labels)[~again.trained_on].all()
     assert all(
         again.summary.inputs[key] == first.summary.inputs[key] for key in ("model", "images", "epochs")
     )
+
+
+def test_the_command_of_a_run_without_labels_scores_nothing(tmp_path, source_model, finished, command):
+    data = finished[0] / "predictions.csv"
+    audoformer.adapt(source_model, data, tmp_path / "run", label_column="none", **ONE_PASS)
+    line = next_command(tmp_path / "run")[1]
+    assert "--unknown" not in line and command(line.removeprefix("audoformer-train"))[0] == 0
+    again = StoredRun(tmp_path / "run-labelled").summary
+    assert (again.images, again.scored_images) == (180, 0)
+
+
+def test_answers_of_no_class_turn_unknown_on(run):
+    advice, line = next_command(run, label=-1)
+    assert "your 4 labels" in advice and "--unknown" in shlex.split(line)
+
+
+def test_a_private_file_stays_private_and_so_does_the_token(run):
+    (run / "review.csv").chmod(0o600)
+    next_command(run)
+    audoformer.check(run, more=5, quiet=True)
+    assert {(run / name).stat().st_mode & 0o777 for name in ("review.csv", ".review-progress")} == {0o600}
+
+
+def test_a_label_that_was_blanked_between_sittings_stays_blank(run):
+    with serving(run) as server:
+        first, _ = Tab(server.url, run).label(2)
+    kept = {listed(run)[0]["path"]: labels(run)[0]}
+    fill(run, lambda path: kept.get(path, ""))
+    with serving(run) as server:
+        last = Tab(server.url, run).state["last"]
+    assert labels(run) == list(kept.values()) and [last["image"], last["label"]] == first
+
+
+def test_a_copy_of_the_run_has_its_own_address(run, tmp_path):
+    with serving(run) as server, serving(shutil.copytree(run, tmp_path / "copy")) as other:
+        assert server.token != other.token
 
 
 def test_an_undecided_check_draws_further_images(run):
@@ -270,7 +307,7 @@ def test_a_second_tab_neither_replaces_nor_undoes_the_firsts_label(run, tab):
     assert "meanwhile" in other.send(label=[image, 1]) and other.send(undo=[image, 1]) is None
     other.label(label=2)
     assert labels(run) == ["back_pack", "mug"]
-    assert tab.send(undo=[image, 0], again=image) is None and labels(run) == ["mug"]
+    assert tab.send(undo=[image, 0]) is None and labels(run) == ["mug"]
 
 
 def test_a_full_disk_or_a_broken_file_is_reported_and_loses_nothing(run, tab, monkeypatch):
@@ -342,84 +379,3 @@ def test_runs_of_earlier_formats_can_be_reviewed(tmp_path, monkeypatch, version)
     advice, line = next_command(Path("adapted"), label=0)
     assert audoformer.check("adapted").labelled == len(labels(Path("adapted"))) > 0
     assert "labels=" in advice if version == 1 else f"--model {tmp_path}/source " in line
-
-
-class Keyboard:
-    def __init__(self, browser, url):
-        self.browser = browser
-        browser.get(url)
-        self.press()
-
-    def press(self, *keys):
-        from selenium.webdriver import ActionChains
-        from selenium.webdriver.support.wait import WebDriverWait
-
-        ActionChains(self.browser).send_keys(*keys).perform()
-        WebDriverWait(self.browser, 30, 0.01).until(lambda _: self.value("document.body.ariaBusy") == "false")
-
-    def value(self, expression):
-        return self.browser.execute_script(f"return {expression}")
-
-    def text(self, name):
-        return self.browser.find_element("id", name).text
-
-    def choices(self):
-        return self.value("[...document.querySelectorAll('#choices button')].map(b => b.lastChild.data)")
-
-
-def test_a_whole_sitting_by_keyboard_alone(run, browser):
-    from selenium.webdriver import Keys
-
-    with serving(run) as server:
-        page = Keyboard(browser, server.url)
-        first = page.text("name")
-        assert page.choices() == CLASSES and page.value("document.images[0].naturalWidth") == 48
-        for key, expected in (
-            ("0", ["none"]),
-            (Keys.RIGHT, ["none"]),
-            (Keys.LEFT, ["none"]),
-            (Keys.LEFT, []),
-        ):
-            page.press(key)
-            assert labels(run) == expected and (page.text("name") == first) == (not expected)
-        while "Enough" not in page.text("headline"):
-            page.press(str(1 + CLASSES.index(page.text("name").rpartition("_")[0])))
-        assert page.text("sentence") == str(audoformer.check(run)) and "teach" in page.text("purpose")
-        page.press("2")
-        page.press(Keys.END)
-        assert f"your {audoformer.check(run).labelled + 1} labels" in page.text("advice")
-        assert page.text("command").startswith("audoformer-train adapt --model")
-        while page.value("document.activeElement.id") != "quit":
-            page.press(Keys.TAB)
-        page.press(Keys.ENTER)
-    assert browser.get_log("browser") == []
-
-
-def test_a_thousand_classes_are_searched_and_their_names_stay_text(tmp_path, photos, browser):
-    from selenium.webdriver import Keys
-
-    names = [*HOSTILE, "Crème brûlée", *(f"kind {at}" for at in range(996))]
-    torch.manual_seed(0)
-    model = timm.create_model("vit_tiny_patch16_224", **TINY)
-    audoformer.adapt(model, photos / "mug", run := tmp_path / "<b>run", **ONE_PASS)
-    rename_classes(run, names)
-    with serving(run) as server:
-        page, expected = Keyboard(browser, server.url), []
-        for keys, name in [
-            (["creme b"], names[3]),
-            (["kind 99", Keys.DOWN], "kind 990"),
-            (["/", "995"], "kind 995"),
-            (["onerror"], HOSTILE[0]),
-            (["zzz", Keys.ENTER, Keys.ESCAPE, "script"], HOSTILE[2]),
-        ]:
-            assert len(page.choices()) == 6 and page.choices() == sorted(page.choices(), key=str.casefold)
-            page.press(*keys)
-            assert name in page.choices() and page.value("document.images.length") == 1
-            page.press(Keys.ENTER)
-            expected.append(name)
-        expected.append(page.choices()[4])
-        page.press("5")
-        assert labels(run) == expected and page.text("run") == browser.title == "Review of <b>run"
-    assert browser.get_log("browser") == []
-    page.press("1")
-    assert "Not saved" in page.text("problem") and browser.get_log("browser")
