@@ -1,1 +1,1 @@
-"""A finished run as one HTML page."""
+"""What shows a finished run to a person: the report, the page of `review`, and `check`."""

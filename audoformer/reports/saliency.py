@@ -1,18 +1,23 @@
-"""Where a model looks."""
+"""Maps of where a Vision Transformer looks in an image."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from audoformer.errors import InputError
 from audoformer.models.network import AudoFormer
 from audoformer.models.vit_backbone import ViTBackbone, require_vit
 
+_DARKEST = 0.2
+"""The brightness of the parts of a picture that get no attention."""
+
 
 def grad_cam(model: AudoFormer, images: Tensor) -> np.ndarray:
-    """[B, size, size], from 0 to 1, for each image's predicted class."""
+    """Grad-CAM maps for each image's predicted class: [B, size, size], from 0 to 1."""
     try:
         from pytorch_grad_cam import GradCAM
     except ImportError as error:
@@ -39,7 +44,8 @@ def attention_maps(model: AudoFormer, images: Tensor) -> np.ndarray:
     maps = []
 
     def capture(attention: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        maps.append(_first_tokens_attention(attention, inputs[0])[0].mean(dim=1)[:, vit.num_prefix_tokens :])
+        weights, _ = _class_token_attention(attention, inputs[0])
+        maps.append(weights.mean(dim=1)[:, vit.num_prefix_tokens :])
 
     hooks = [block.attn.register_forward_pre_hook(capture) for block in vit.blocks]
     try:
@@ -56,36 +62,52 @@ def attention_maps(model: AudoFormer, images: Tensor) -> np.ndarray:
 def class_attention(model: AudoFormer, images: Tensor) -> np.ndarray:
     """[B, H, W]: the class token's attention to each patch, where more of it would raise the top logit.
 
-    Attention alone mostly shows the few background patches that a ViT keeps its notes in.
+    Attention alone would mostly show the few background patches that a ViT uses as registers.
     """
     backbone = _vit(model)
     vit = backbone.vit
-    captured: list[tuple[Any, Tensor]] = []
-    mixtures: list[Tensor] = []
+    layers = [block.attn for block in vit.blocks[backbone.first_captured :]]
+    layer_inputs: list[Tensor] = []
+    mixed_values: list[Tensor] = []
     hooks = []
-    for block in vit.blocks[backbone.first_captured :]:
-        hooks.append(block.attn.register_forward_pre_hook(lambda layer, x: captured.append((layer, x[0]))))
-        hooks.append(block.attn.proj.register_forward_pre_hook(lambda _, x: mixtures.append(x[0])))
+    for layer in layers:
+        hooks.append(layer.register_forward_pre_hook(lambda _, inputs: layer_inputs.append(inputs[0])))
+        hooks.append(layer.proj.register_forward_pre_hook(lambda _, inputs: mixed_values.append(inputs[0])))
     try:
-        logits = model.classify(backbone(images.clone().requires_grad_())[0])[1]
+        _, logits = model.classify(backbone(images.clone().requires_grad_())[0])
     finally:
         for hook in hooks:
             hook.remove()
+    gradients = torch.autograd.grad(logits.amax(dim=1).sum(), mixed_values)
     maps = []
-    for (attention, tokens), gradient in zip(
-        captured, torch.autograd.grad(logits.amax(dim=1).sum(), mixtures), strict=True
-    ):
-        weights, values = _first_tokens_attention(attention, tokens)
-        effect = torch.einsum("bhd,bthd->bht", gradient[:, 0].unflatten(1, (attention.num_heads, -1)), values)
+    for layer, tokens, gradient in zip(layers, layer_inputs, gradients, strict=True):
+        weights, values = _class_token_attention(layer, tokens)
+        gradient_by_head = gradient[:, 0].unflatten(1, (layer.num_heads, -1))
+        effect = torch.einsum("bhd,bthd->bht", gradient_by_head, values)
         maps.append((weights * effect).clamp(min=0).mean(dim=1)[:, vit.num_prefix_tokens :])
     return torch.stack(maps).sum(dim=0).unflatten(1, (backbone.grid,) * 2).cpu().numpy()
 
 
+@torch.enable_grad()
+def attention_overlays(model: AudoFormer, pictures: Sequence[Image.Image], side: int) -> list[Image.Image]:
+    """The crop that the model sees of each picture, darkened where its `class_attention` is low."""
+    images = torch.stack([model.preprocess(picture) for picture in pictures])
+    overlays = []
+    for crop, attention in zip(as_pictures(model, images), class_attention(model, images), strict=True):
+        scaled = Image.fromarray((attention / max(attention.max(), 1e-30)).astype(np.float32))
+        smooth = np.asarray(scaled.resize(crop.shape[1::-1], Image.Resampling.BICUBIC)).clip(0, 1)
+        brightness = _DARKEST + (1 - _DARKEST) * np.sqrt(smooth)
+        overlay = Image.fromarray((255 * crop * brightness[..., None]).astype(np.uint8))
+        overlays.append(overlay.resize((side, side)))
+    return overlays
+
+
 def as_pictures(model: AudoFormer, images: Tensor) -> list[np.ndarray]:
-    """The crops that the model saw, from 0 to 1."""
+    """The crops that the model saw, as RGB arrays from 0 to 1."""
     pixels = images.permute(0, 2, 3, 1).cpu().numpy()
-    how = model.preprocessing
-    return list((pixels * how.std + how.mean).clip(0, 1).repeat(3 // len(how.mean), axis=3))
+    preprocessing = model.preprocessing
+    pixels = (pixels * preprocessing.std + preprocessing.mean).clip(0, 1)
+    return list(pixels.repeat(3, axis=3) if pixels.shape[3] == 1 else pixels)
 
 
 def _vit(model: AudoFormer) -> ViTBackbone:
@@ -93,8 +115,8 @@ def _vit(model: AudoFormer) -> ViTBackbone:
 
 
 @torch.no_grad()
-def _first_tokens_attention(attention: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Each head's weights, [B, heads, tokens], and the values that they mix."""
+def _class_token_attention(attention: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """The first token's attention weights in each head, [B, heads, tokens], and the values that they mix."""
     queries, keys, values = attention.qkv(tokens).unflatten(2, (3, attention.num_heads, -1)).unbind(2)
     scores = torch.einsum("bhd,bthd->bht", attention.q_norm(queries[:, 0]), attention.k_norm(keys))
     return (scores * attention.scale).softmax(dim=2), values

@@ -51,6 +51,13 @@ def estimate_sentence(summary: "Summary") -> str | None:
     return sentence + "."
 
 
+def unknown_sentence(summary: "Summary") -> str | None:
+    """How many images got no class, if the run looked for such images."""
+    if not (summary.health and summary.inputs.get("unknown")) or summary.kept == "original":
+        return None
+    return f"It took {summary.health['evidence']['unknown_share']:.0%} of the images to be of no class."
+
+
 def outcome_sentences(summary: "Summary") -> list[str]:
     """Which model the run hands back, and what evidence it used. Earlier formats lack some of the figures."""
     evidence = (summary.health or {}).get("evidence", {})
@@ -67,8 +74,9 @@ def outcome_sentences(summary: "Summary") -> list[str]:
         sentences.append(
             f"It trained on the true labels of {evidence['labels']:,} of the images, which are not scored."
         )
-    if summary.inputs.get("unknown") and summary.kept != "original":
-        sentences.append(f"It took {evidence['unknown_share']:.0%} of the images to be of no class.")
+    on_unknown = unknown_sentence(summary)
+    if on_unknown:
+        sentences.append(on_unknown)
     if evidence.get("earlier_images"):
         sentences.append(f"It remembered {evidence['earlier_images']:,} images of earlier runs.")
     if summary.holdout_agreement is not None:
