@@ -16,6 +16,7 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 # The trial looks for a broken card, driver or compiler, so it has to let TF32 and half precision pass.
 _TOLERANCE = 2e-2
 
+# Whether each (op, back end, device) that has been tried passed its trial.
 _verdicts: dict[tuple[str, str, torch.device], bool] = {}
 
 

@@ -1,4 +1,4 @@
-"""What PyTorch is doing around a call, and the checks that depend on it."""
+"""Tells whether a call is eager, traced or under a `torch.func` transform, and checks that depend on it."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ def is_transformed() -> bool:
 
 
 def refuse_tangents(op: str, backend: str, *tensors: Tensor) -> None:
-    """A registered op has no forward-mode rule, and would drop them."""
+    """Raises under forward-mode autograd, whose tangents a registered op would silently drop."""
     if forward_ad._current_level < 0:
         return
     # Under nested transforms, a tangent may lie where it cannot be seen.
@@ -35,7 +35,7 @@ def is_plain_eager(*tensors: Tensor) -> bool:
 
 
 def require_non_negative(values: Tensor, message: str) -> None:
-    """On a GPU this is a device-side assertion, as for a label out of range, so the host does not wait."""
+    """Raises if a value is negative. On a GPU it is a device-side assertion, so the host does not wait."""
     if not torch.compiler.is_compiling():
         values = torch.func.debug_unwrap(values)
     negative = (values < 0).any()

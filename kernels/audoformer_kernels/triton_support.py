@@ -39,24 +39,26 @@ def has_triton() -> bool:
 
 class Card(NamedTuple):
     generation: int
+    """The major compute capability."""
     processors: int
+    """The number of streaming multiprocessors."""
 
     @property
     def has_tensor_cores(self) -> bool:
-        """That Triton uses: Ampere's and later."""
+        """Whether it has tensor cores that Triton can use, as Ampere and later cards do."""
         return self.generation >= 8
 
 
 @functools.cache
 def card_of(device: torch.device) -> Card:
-    if device.type != "cuda":  # the interpreter
+    if device.type != "cuda":  # Triton's interpreter runs on CPU tensors.
         return Card(8, 8)
     properties = torch.cuda.get_device_properties(device)
     return Card(properties.major, properties.multi_processor_count)
 
 
 def launching_on(device: torch.device) -> AbstractContextManager[object]:
-    """Triton launches on the current device."""
+    """Makes `device` the current one, which is where Triton launches."""
     is_current = device.index is None or device.index == torch.cuda.current_device()
     return nullcontext() if is_current else torch.cuda.device(device)
 

@@ -1,7 +1,6 @@
 """`crop_flip_normalise`: its argument checks, its registered op and its choice of back end."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,10 +48,11 @@ def crop_flip_normalise(
         raise TypeError(f"dtype must be one of {_DTYPES}, got {dtype}")
     scales = [1 / (255 * deviation) for deviation in std]
     shifts = [-centre / deviation for centre, deviation in zip(mean, std, strict=True)]
-    direct = is_plain_eager(images, indices, corners, flips) and not is_transformed()
-    return (_run if direct else torch.ops.audoformer.crop_flip_normalise)(
-        images, indices, corners, flips, size, scales, shifts, dtype, resolve_backend(images.device, backend)
-    )
+    backend = resolve_backend(images.device, backend)
+    arguments = (images, indices, corners, flips, size, scales, shifts, dtype, backend)
+    if is_plain_eager(images, indices, corners, flips) and not is_transformed():
+        return _run(*arguments)  # This is quicker than the dispatcher.
+    return torch.ops.audoformer.crop_flip_normalise(*arguments)
 
 
 def resolve_backend(device: torch.device, backend: str = "auto") -> str:
@@ -79,9 +79,16 @@ def _check_tensors(images: Tensor, indices: Tensor, corners: Tensor, flips: Tens
 
 
 def _run(
-    images: Tensor, indices: Tensor, corners: Tensor, flips: Tensor, size: int, *settings: Any
+    images: Tensor,
+    indices: Tensor,
+    corners: Tensor,
+    flips: Tensor,
+    size: int,
+    scales: list[float],
+    shifts: list[float],
+    dtype: torch.dtype,
+    backend: str,
 ) -> Tensor:
-    scales, shifts, dtype, backend = settings
     if images.is_cpu:
         outside = reference.crops_outside(images, indices, corners, size)
         if outside.any():
@@ -105,9 +112,16 @@ def _run(
 
 
 def _fake(
-    images: Tensor, indices: Tensor, corners: Tensor, flips: Tensor, size: int, *settings: Any
+    images: Tensor,
+    indices: Tensor,
+    corners: Tensor,
+    flips: Tensor,
+    size: int,
+    scales: list[float],
+    shifts: list[float],
+    dtype: torch.dtype,
+    backend: str,
 ) -> Tensor:
-    _, _, dtype, _ = settings
     return images.new_empty(indices.shape[0], 3, size, size, dtype=dtype)
 
 

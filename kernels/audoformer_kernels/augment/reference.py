@@ -17,16 +17,18 @@ def crop_flip_normalise(
     dtype: torch.dtype,
 ) -> Tensor:
     outside = crops_outside(images, indices, corners, size)
-    indices, corners = indices * ~outside, corners * ~outside[:, None]
+    # A crop that lies outside is read from the first image's corner, and is set to NaN below.
+    indices = indices.masked_fill(outside, 0)
+    corners = corners.masked_fill(outside[:, None], 0)
     steps = torch.arange(size, device=images.device)
     strips = images[indices[:, None], corners[:, :1] + steps]
     columns = corners[:, 1:] + torch.where(flips[:, None], size - 1 - steps, steps)
     crops = strips.permute(0, 3, 1, 2).gather(3, columns[:, None, None].expand(-1, 3, size, -1))
     batch = crops.to(torch.promote_types(dtype, torch.float32), memory_format=torch.contiguous_format)
-    poison = torch.where(outside, torch.nan, 0.0).to(batch.dtype)[:, None, None]
+    nan_if_outside = torch.where(outside, torch.nan, 0.0).to(batch.dtype)[:, None, None]
     # Python numbers, because copying a tensor of them to a GPU would stall the host.
     for channel in range(3):
-        batch[:, channel].mul_(scales[channel]).add_(poison + shifts[channel])
+        batch[:, channel].mul_(scales[channel]).add_(nan_if_outside + shifts[channel])
     return batch.to(dtype)
 
 

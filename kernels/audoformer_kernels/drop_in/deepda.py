@@ -22,11 +22,12 @@ class _SummedGaussians(nn.Module):
         self.fix_sigma = fix_sigma
 
     def _prepared(self, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Numbers | None]:
-        """The rows and their bandwidths. Those that follow the rows make the rows' scale immaterial."""
+        """Returns the rows, perhaps rescaled, and the bandwidths, which are None if they are the default."""
         if (self.kernel_mul, self.kernel_num) == (2, 5) and not self.fix_sigma:
             return source, target, None
         check_rows(source, target)
         if not self.fix_sigma:
+            # The bandwidths will scale with the rows, so rescaling changes nothing but avoids overflow.
             _, source, target = zoomed(source, target)
         middle = self.fix_sigma or mean_squared_distance(source, target, with_diagonal=False)
         powers = range(-(self.kernel_num // 2), self.kernel_num - self.kernel_num // 2)
@@ -39,9 +40,11 @@ class _SummedGaussians(nn.Module):
             raise ValueError(
                 f"the target's probabilities must be (rows, {classes}), got {tuple(probs.shape)}"
             )
-        # `cmk_mmd` ignores a row of zeros. Here it enters the bandwidth, and its argmax, 0, is present.
         weights = probs.detach().to(torch.promote_types(probs.dtype, torch.float32), copy=True)
-        weights[:, 0] += torch.finfo(weights.dtype).tiny * (~weights.any(1) & weights[:, 0].any())
+        # `cmk_mmd` ignores a row of zeros. The original counts it in the bandwidth and takes class 0 for its
+        # argmax. A tiny weight on class 0 has the same effect, if that class has any other weight.
+        needs_weight = ~weights.any(1) & weights[:, 0].any()
+        weights[:, 0] += torch.finfo(weights.dtype).tiny * needs_weight
         one_hot = nn.functional.one_hot(labels.to(source.device, torch.long), classes).float()
         source, target, bandwidths = self._prepared(source, target)
         loss = cmk_mmd(source, one_hot, target, weights.to(target.device), bandwidths=bandwidths)
@@ -49,7 +52,7 @@ class _SummedGaussians(nn.Module):
 
 
 class MMDLoss(_SummedGaussians):
-    """DeepDA's: the biased MMD with summed Gaussians, or with `kernel_type="linear"` that of the means."""
+    """DeepDA's biased MMD with summed Gaussians. With `kernel_type="linear"` it compares only the means."""
 
     def __init__(
         self,
@@ -59,7 +62,7 @@ class MMDLoss(_SummedGaussians):
         fix_sigma: float | None = None,
         **kwargs: object,
     ) -> None:
-        super().__init__(kernel_type, kernel_mul, kernel_num, _dropped(fix_sigma))
+        super().__init__(kernel_type, kernel_mul, kernel_num, _ignore_with_warning(fix_sigma))
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
         if self.kernel_type == "linear":
@@ -72,7 +75,7 @@ class MMDLoss(_SummedGaussians):
 
 
 class LMMDLoss(_SummedGaussians):
-    """DeepDA's: `LMMD_loss`, times a weight that rises from 0 over the first `max_iter` calls."""
+    """DeepDA's local MMD: `LMMD_loss`, times a weight that rises from 0 over the first `max_iter` calls."""
 
     def __init__(
         self,
@@ -85,7 +88,7 @@ class LMMDLoss(_SummedGaussians):
         max_iter: int = 1000,
         **kwargs: object,
     ) -> None:
-        super().__init__(kernel_type, kernel_mul, kernel_num, _dropped(fix_sigma))
+        super().__init__(kernel_type, kernel_mul, kernel_num, _ignore_with_warning(fix_sigma))
         self.num_class = num_class
         self.gamma = gamma
         self.max_iter = max_iter
@@ -122,7 +125,7 @@ class LMMD_loss(_SummedGaussians):
     forward = get_loss
 
 
-def _dropped(fix_sigma: float | None) -> float | None:
+def _ignore_with_warning(fix_sigma: float | None) -> float | None:
     if fix_sigma:
         message = (
             "As in DeepDA, the argument `fix_sigma` has no effect. Set the attribute to fix the bandwidth."

@@ -9,16 +9,19 @@ def at_least_fp32(rows: Tensor) -> Tensor:
 
 
 def zoomed(*sides: Tensor) -> tuple[Tensor, ...]:
-    """A power of two that takes the largest value near 1, and then each side times it."""
-    rows = at_least_fp32(torch.cat([*(side.detach().flatten() for side in sides), sides[0].new_zeros(1)]))
-    zoom = rows.abs().amax().log2().round().neg().clamp(-126, 126).exp2()
+    """Returns a zoom, the power of two that brings the largest value near 1, and each side times the zoom."""
+    values = [side.detach().flatten() for side in sides]
+    values.append(sides[0].new_zeros(1))  # `amax` refuses an empty tensor.
+    largest = at_least_fp32(torch.cat(values)).abs().amax()
+    zoom = largest.log2().round().neg().clamp(-126, 126).exp2()
     return zoom, *(at_least_fp32(side) * zoom for side in sides)
 
 
 def mean_squared_distance(*sides: Tensor, with_diagonal: bool) -> Tensor:
-    """Between the pooled rows. It carries no gradient."""
+    """The mean squared distance between the pooled rows, with no gradient."""
     rows = at_least_fp32(torch.cat(sides).detach())
-    mean = 2 * (rows - rows.mean(0)).square().sum() / (rows.shape[0] - (not with_diagonal))
+    partners = rows.shape[0] if with_diagonal else rows.shape[0] - 1
+    mean = 2 * (rows - rows.mean(0)).square().sum() / partners
     return mean.masked_fill(mean.isinf(), torch.nan)  # an infinite bandwidth would give a silent 0
 
 

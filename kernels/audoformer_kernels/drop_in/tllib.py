@@ -17,7 +17,10 @@ _GAUSSIANS = {
 
 
 class GaussianKernel(nn.Module):
-    """`exp(-d^2 / (2 sigma^2))`. If it tracks, `sigma^2` is `alpha` times each call's mean `d^2`."""
+    """TLlib's kernel `exp(-d^2 / (2 sigma^2))`.
+
+    With `track_running_stats`, `sigma^2` is `alpha` times each call's mean `d^2`.
+    """
 
     def __init__(
         self, sigma: float | None = None, track_running_stats: bool = True, alpha: float = 1.0
@@ -69,7 +72,10 @@ class MultipleKernelMaximumMeanDiscrepancy(nn.Module):
 
 
 def _prepared(kernels: Sequence[Any], *given: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    """Each kernel's `2 sigma^2` and the rows, both zoomed. Those that track keep the new `sigma_square`."""
+    """Returns each kernel's bandwidth, `2 sigma^2`, and the rows, both rescaled so that no square overflows.
+
+    It also updates the `sigma_square` of each kernel that has `track_running_stats`.
+    """
     zoom, *sides = zoomed(*given)
     mean = mean_squared_distance(*sides, with_diagonal=True)
     mean = mean.masked_fill(mean == 0, 1.0)  # identical rows, for which any bandwidth gives the same
@@ -79,7 +85,7 @@ def _prepared(kernels: Sequence[Any], *given: Tensor) -> tuple[list[Tensor], lis
             bandwidths.append(2 * kernel.alpha * mean)
             kernel.sigma_square = kernel.alpha * mean / zoom / zoom
         else:
-            # One that lies on the host goes to a GPU as a number, which makes no one wait.
+            # Copying a CPU tensor to a GPU would make the host wait, but passing a number does not.
             square = kernel.sigma_square
             square = square if square.device == zoom.device else float(square)
             bandwidths.append(zoomed_bandwidths(2 * square, zoom))
@@ -87,12 +93,15 @@ def _prepared(kernels: Sequence[Any], *given: Tensor) -> tuple[list[Tensor], lis
 
 
 def _neighbouring_pairs(n: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """[4, n] each: every row with the next, within the source, within the target, and across both ways."""
+    """The first and second rows of the pairs in the linear-time estimate, as two [4, n] tensors.
+
+    Each row is paired with the next: within the source, within the target, and across in both directions.
+    """
     own = torch.arange(n, device=device)
     following = own.roll(-1)
-    return torch.stack([own, own + n, own, following]), torch.stack(
-        [following, following + n, following + n, own + n]
-    )
+    first = torch.stack([own, own + n, own, following])
+    second = torch.stack([following, following + n, following + n, own + n])
+    return first, second
 
 
 def _linear_estimate(values: Tensor) -> Tensor:

@@ -30,9 +30,9 @@ def add_ema_norm(
     bias = torch.zeros_like(weight) if bias is None else bias
     tensors = (x, branch, acc, weight, bias)
     _check_tensors(*tensors)
-    normed_dtype, kind = x.dtype, x.device.type
-    if torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
-        normed_dtype = torch.get_autocast_dtype(kind)
+    normed_dtype = x.dtype
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        normed_dtype = torch.get_autocast_dtype(x.device.type)
 
     if resolve_backend(x.device, backend) == "triton":
         if ops.supports(*tensors):
@@ -53,7 +53,8 @@ def resolve_backend(device: torch.device, backend: str = "auto") -> str:
 
 
 def _check_tensors(x: Tensor, branch: Tensor, acc: Tensor, weight: Tensor, bias: Tensor) -> None:
-    whole, row, device = x.shape, x.shape[-1:], x.device
+    whole = x.shape
+    row = x.shape[-1:]
     for name, tensor, shape in (
         ("branch", branch, whole),
         ("acc", acc, whole),
@@ -64,7 +65,7 @@ def _check_tensors(x: Tensor, branch: Tensor, acc: Tensor, weight: Tensor, bias:
             raise ValueError(
                 f"x is {tuple(x.shape)}, so {name} must be {tuple(shape)}, got {tuple(tensor.shape)}"
             )
-        if tensor.device != device:
+        if tensor.device != x.device:
             raise ValueError(f"x is on {x.device}, but {name} is on {tensor.device}")
 
 

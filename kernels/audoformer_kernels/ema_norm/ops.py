@@ -1,4 +1,7 @@
-"""Registers the Triton forward and backward of `add_ema_norm` as torch ops, which eager calls go past."""
+"""Connects the Triton kernels of `add_ema_norm` to autograd.
+
+Compiled or traced calls go through two registered ops. Eager calls take a quicker route.
+"""
 
 from functools import partial
 from typing import Any
@@ -73,7 +76,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     import audoformer_kernels.ema_norm.triton_backend as triton_backend
 
     outputs = _empty_outputs(*arguments)
-    triton_backend.forward(outputs, *arguments[:-1])
+    *kernel_arguments, _normed_dtype = arguments
+    triton_backend.forward(outputs, *kernel_arguments)
     return outputs
 
 
@@ -81,7 +85,8 @@ def _backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     import audoformer_kernels.ema_norm.triton_backend as triton_backend
 
     gradients = _empty_gradients(*arguments)
-    triton_backend.backward(gradients, *arguments[:-2])
+    *kernel_arguments, _branch_dtype, _acc_dtype = arguments
+    triton_backend.backward(gradients, *kernel_arguments)
     return gradients
 
 
@@ -111,7 +116,7 @@ def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
 
 
 class _EagerAutograd(torch.autograd.Function):
-    """The registered formula without the dispatcher, which takes the host longer than a card the kernels."""
+    """The same forward and backward for eager calls. It skips the dispatcher, which outlasts the kernels."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -123,10 +128,13 @@ class _EagerAutograd(torch.autograd.Function):
 
 
 def fused(tensors: tuple[Tensor, ...], *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Runs `add_ema_norm` by Triton. The `settings` are the decay, eps and the dtype of the norm's output."""
     if is_transformed() or not is_plain_eager(*tensors):
         refuse_tangents("add_ema_norm", "triton", *tensors)
         return torch.ops.audoformer.add_ema_norm(*tensors, *settings)
-    return (_EagerAutograd.apply if torch.is_grad_enabled() else _forward)(*tensors, *settings)
+    if torch.is_grad_enabled():
+        return _EagerAutograd.apply(*tensors, *settings)
+    return _forward(*tensors, *settings)
 
 
 torch.library.impl(_FORWARD, "default", _forward)

@@ -148,7 +148,7 @@ def backward_kernel(
         total = _load(total_ptr + offsets, inside)
         grad_normed = _load(grad_normed_ptr + offsets, inside)
         grad_x = _load_or_zeros(grad_total_ptr, offsets, inside)
-        if BLOCK <= _WIDEST_WITH_SPARE_REGISTERS:  # Asked for early, it arrives during the sums.
+        if BLOCK <= _WIDEST_WITH_SPARE_REGISTERS:  # Loading it early hides the wait behind the sums.
             grad_average = _load_or_zeros(grad_average_ptr, offsets, inside)
 
         standard, deviation = _standardise(total, inside, width, eps)

@@ -38,7 +38,7 @@ def knn_search(
 ) -> tuple[Tensor, Tensor]:
     """Each query's `k` nearest bank rows by cosine similarity, without the matrix of all pairs.
 
-    Of equally near rows the earlier comes first. A bank row that is not finite is never returned.
+    Ties go to the earlier row. A bank row that is not finite is never returned.
 
     Args:
         queries: [Q, D] features.
@@ -51,24 +51,30 @@ def knn_search(
         [Q, k] similarities, the best first, and their int64 rows. The similarities are fp32, or float64 if an
         input is, and differentiable. Where the query is not finite or no row is left, they are NaN and -1.
     """
-    _check_tensors(queries, bank, *(() if exclude is None else (exclude,)), name="exclude")
-    if exclude is not None and exclude.dtype == torch.bool:
-        raise TypeError("exclude must be integers, a bank row for each query, and not a mask")
-    if exclude is not None and exclude.shape != queries.shape[:1]:
-        raise ValueError(f"there are {queries.shape[0]} queries, but exclude is {tuple(exclude.shape)}")
-    most = bank.shape[0] - (exclude is not None)
+    if exclude is None:
+        _check_tensors(queries, bank)
+        most = bank.shape[0]
+    else:
+        _check_tensors(queries, bank, exclude=exclude)
+        if exclude.dtype == torch.bool:
+            raise TypeError("exclude must be integers, a bank row for each query, and not a mask")
+        if exclude.shape != queries.shape[:1]:
+            raise ValueError(f"there are {queries.shape[0]} queries, but exclude is {tuple(exclude.shape)}")
+        most = bank.shape[0] - 1
     if not 1 <= k <= most:
         raise ValueError(f"k must be from 1 to {most}, the bank rows that a query may return, got {k}")
-    if _needs_no_dispatcher(queries, bank):
+    if _can_skip_dispatcher(queries, bank):
         return backends.search(queries, bank, k, exclude, backend)
     similarities, index = torch.ops.audoformer.knn_search(
         queries.detach(), bank.detach(), k, exclude, backend
     )
-    if is_transformed() or (torch.is_grad_enabled() and (queries.requires_grad or bank.requires_grad)):
-        # The search only chooses the pairs. Autograd sees their cosines, and the values stay the search's.
-        pairs = queries[:, None], bank[index].where(index[:, :, None] >= 0, 0.0)
-        first, second = (unit_rows(rows.to(similarities.dtype)) for rows in pairs)
-        cosines = (first * second).sum(dim=2)
+    if _needs_derivatives(queries, bank):
+        # The search has no derivative, so autograd is given the cosines of the pairs that it chose.
+        # The added term is zero, and brings only their derivative.
+        neighbours = bank[index].where(index[:, :, None] >= 0, 0.0)
+        unit_queries = unit_rows(queries[:, None].to(similarities.dtype))
+        unit_neighbours = unit_rows(neighbours.to(similarities.dtype))
+        cosines = (unit_queries * unit_neighbours).sum(dim=2)
         similarities = similarities + (cosines - cosines.detach())
     return similarities, index
 
@@ -97,14 +103,14 @@ def knn_vote(
     Returns:
         [Q] int64 labels; -1 where the query is not finite or no row can vote.
     """
-    _check_tensors(queries, bank, bank_labels, name="bank_labels")
+    _check_tensors(queries, bank, bank_labels=bank_labels)
     if bank_labels.shape != bank.shape[:1]:
         raise ValueError(f"bank has {bank.shape[0]} rows, but bank_labels is {tuple(bank_labels.shape)}")
     if num_classes < 1 or k < 1 or not temperature > 0:
         raise ValueError(
             f"num_classes, k and temperature must be positive, got {num_classes}, {k} and {temperature}"
         )
-    if _needs_no_dispatcher(queries, bank):
+    if _can_skip_dispatcher(queries, bank):
         return backends.vote(queries, bank, bank_labels, num_classes, k, temperature, backend)
     return torch.ops.audoformer.knn_vote(
         queries.detach(), bank.detach(), bank_labels, num_classes, k, temperature, backend
@@ -135,27 +141,31 @@ class KnnVote(nn.Module):
         )
 
 
-def _needs_no_dispatcher(queries: Tensor, bank: Tensor) -> bool:
-    recorded = torch.is_grad_enabled() and (queries.requires_grad or bank.requires_grad)
-    return is_plain_eager(queries, bank) and not (recorded or is_transformed())
+def _needs_derivatives(queries: Tensor, bank: Tensor) -> bool:
+    return is_transformed() or (torch.is_grad_enabled() and (queries.requires_grad or bank.requires_grad))
 
 
-def _check_tensors(*tensors: Tensor, name: str) -> None:
-    """Takes the queries, the bank and perhaps the integers called `name`."""
-    queries, bank, last = tensors[0], tensors[1], tensors[-1]
-    names = f"queries, bank, {name}" if len(tensors) > 2 else "queries, bank"
-    if not (isinstance(queries, Tensor) and isinstance(bank, Tensor) and isinstance(last, Tensor)):
-        kinds = ", ".join(type(value).__name__ for value in tensors)
-        raise TypeError(f"{names} must be tensors, got {kinds}")
+def _can_skip_dispatcher(queries: Tensor, bank: Tensor) -> bool:
+    """Whether the back end can be called directly, which is quicker than through the registered op."""
+    return is_plain_eager(queries, bank) and not _needs_derivatives(queries, bank)
+
+
+def _check_tensors(queries: Tensor, bank: Tensor, **integers: Tensor) -> None:
+    """Checks the two matrices of features, and the integer tensors that are given by name."""
+    tensors = {"queries": queries, "bank": bank, **integers}
+    if not all(isinstance(value, Tensor) for value in tensors.values()):
+        kinds = ", ".join(type(value).__name__ for value in tensors.values())
+        raise TypeError(f"{', '.join(tensors)} must be tensors, got {kinds}")
     if queries.ndim != 2 or bank.ndim != 2 or not 0 < queries.shape[1] == bank.shape[1]:
         raise ValueError(
             "queries and bank must be matrices of one non-zero width, "
             f"got {tuple(queries.shape)} and {tuple(bank.shape)}"
         )
-    if not queries.device == bank.device == last.device:
-        devices = ", ".join(str(value.device) for value in tensors)
-        raise ValueError(f"{names} must be on one device, got {devices}")
+    if any(value.device != queries.device for value in tensors.values()):
+        devices = ", ".join(str(value.device) for value in tensors.values())
+        raise ValueError(f"{', '.join(tensors)} must be on one device, got {devices}")
     if not (queries.is_floating_point() and bank.is_floating_point()):
         raise TypeError(f"queries and bank must be floating point, got {queries.dtype} and {bank.dtype}")
-    if len(tensors) > 2 and last.is_floating_point():
-        raise TypeError(f"{name} must be integers, got {last.dtype}")
+    for name, values in integers.items():
+        if values.is_floating_point():
+            raise TypeError(f"{name} must be integers, got {values.dtype}")

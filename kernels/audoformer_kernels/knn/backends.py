@@ -12,7 +12,8 @@ from audoformer_kernels.triton_support import card_of, has_triton, require_trito
 
 _BACKENDS = ("reference", "torch", "cpu", "triton", "faiss")
 TRITON_MAX_K = 32  # A program keeps its queries' neighbours in registers.
-_FAISS_PAIRS = 1 << 26  # in a vote; with fewer, the launches around FAISS take longer than the products
+# `auto` gives FAISS a vote of at least this many pairs. With fewer, its launches outlast its products.
+_FAISS_PAIRS = 1 << 26
 
 
 def resolve_backend(device: torch.device, backend: str = "auto") -> str:
@@ -34,13 +35,14 @@ def resolve_backend(device: torch.device, backend: str = "auto") -> str:
 
 
 def _fused_or_torch(device: torch.device) -> str:
+    """The fastest back end on `device` other than FAISS."""
     if device.type == "cuda" and card_of(device).has_tensor_cores and has_triton():
         return first_working("knn", device, ("triton", "torch"), _trial)
     return "cpu" if cpp.runs_on(device) else "torch"
 
 
 def obstacle(backend: str, queries: Tensor, bank: Tensor, k: int) -> str | None:
-    """Why a back end that works on this device cannot serve this call."""
+    """Why a back end that works on this device cannot serve this call, or None if it can."""
     if backend == "faiss":
         return faiss_backend.obstacle_to_call(bank.device, k)
     if backend == "triton" and k > TRITON_MAX_K:
@@ -55,18 +57,22 @@ def obstacle(backend: str, queries: Tensor, bank: Tensor, k: int) -> str | None:
 def choose(backend: str, queries: Tensor, bank: Tensor, k: int, *, faiss_first: bool = False) -> str:
     """The back end for this call. Raises if one that is named cannot serve it."""
     if backend != "auto":
-        if problem := obstacle(resolve_backend(bank.device, backend), queries, bank, k):
+        resolve_backend(bank.device, backend)
+        problem = obstacle(backend, queries, bank, k)
+        if problem:
             raise ValueError(f"{problem}; use the torch back end")
         return backend
-    faiss_first = faiss_first and not obstacle("faiss", queries, bank, k)
-    backend = (resolve_backend if faiss_first else _fused_or_torch)(bank.device)
+    if faiss_first and not obstacle("faiss", queries, bank, k):
+        backend = resolve_backend(bank.device)
+    else:
+        backend = _fused_or_torch(bank.device)
     return "torch" if obstacle(backend, queries, bank, k) else backend
 
 
 def nearest(
     backend: str, queries: Tensor, bank: Tensor, k: int, exclude: Tensor | None, labels: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """See `tiling.nearest`."""
+    """Runs a back end's search. `tiling.nearest` describes the arguments and the results."""
     if backend == "cpu":
         return cpu_backend.nearest(queries, bank, k, exclude, labels)
     if backend == "triton":
@@ -80,11 +86,15 @@ def nearest(
 def search(
     queries: Tensor, bank: Tensor, k: int, exclude: Tensor | None, backend: str
 ) -> tuple[Tensor, Tensor]:
+    """The work of `knn_search`, after its arguments' types and shapes have been checked."""
     dtype = torch.float64 if torch.float64 in (queries.dtype, bank.dtype) else torch.float32
     if backend == "auto" and dtype == torch.float64:
         backend = "reference"
-    # FAISS needs a copy of the bank at unit length, which for a batch costs more than the search.
-    backend = choose(backend, queries, bank, k + (backend == "faiss" and exclude is not None))
+    neighbours_needed = k
+    if backend == "faiss" and exclude is not None:
+        neighbours_needed += 1  # FAISS finds the excluded row too, and it is dropped afterwards.
+    # `auto` does not take FAISS here: copying the bank at unit length costs more than a batch's search.
+    backend = choose(backend, queries, bank, neighbours_needed)
     if queries.shape[0] == 0:
         return queries.new_empty(0, k, dtype=dtype), queries.new_empty(0, k, dtype=torch.int64)
     if exclude is not None:
@@ -97,15 +107,19 @@ def search(
                     f"exclude runs from {least} to {most}, but bank has {len(bank)} rows; -1 excludes none"
                 )
     if backend == "reference":
-        return ranking.marking_missing(*reference.knn_search(queries, bank, k, exclude))
+        return ranking.mark_missing(*reference.knn_search(queries, bank, k, exclude))
     similarities, index = nearest(backend, queries, bank, k, exclude, None)
-    return similarities if dtype == torch.float32 else similarities.double(), index
+    if dtype == torch.float64:
+        similarities = similarities.double()
+    return similarities, index
 
 
 def vote(
     queries: Tensor, bank: Tensor, labels: Tensor, num_classes: int, k: int, temperature: float, backend: str
 ) -> Tensor:
-    k, pairs = min(k, bank.shape[0]), queries.shape[0] * bank.shape[0]
+    """The work of `knn_vote`, after its arguments' types and shapes have been checked."""
+    k = min(k, bank.shape[0])
+    pairs = queries.shape[0] * bank.shape[0]
     backend = choose(backend, queries, bank, k, faiss_first=pairs >= _FAISS_PAIRS)
     if pairs == 0:
         return torch.full((len(queries),), -1, device=queries.device)
@@ -117,19 +131,21 @@ def vote(
     if backend == "triton":
         import audoformer_kernels.knn.triton_backend as triton_backend
 
-        return triton_backend.nearest(queries, bank, k, None, labels, num_classes, float(temperature))[1]
+        return triton_backend.vote(queries, bank, labels, num_classes, k, float(temperature))
     labels = labels.masked_fill(labels >= num_classes, -1)
     if backend == "reference":
         return reference.knn_vote(queries, bank, labels, num_classes, k, temperature)
-    return ranking.tally(*nearest(backend, queries, bank, k, None, labels), num_classes, temperature)
+    similarities, voters_labels = nearest(backend, queries, bank, k, None, labels)
+    return ranking.tally(similarities, voters_labels, num_classes, temperature)
 
 
 def _trial(backend: str, device: torch.device, generator: torch.Generator) -> list[Tensor]:
     # Each query is made of two rows, one clearly the nearer, so that rounding cannot change a result.
     bank = torch.randn(140, 256, generator=generator, device="cpu", dtype=torch.float32).to(device)
-    queries, own = bank[:70] + 0.6 * bank[70:], torch.arange(140, device=device)
+    queries = bank[:70] + 0.6 * bank[70:]
+    row_numbers = torch.arange(140, device=device)
     return [
         *search(queries, bank, 2, None, backend),
-        *search(queries[:9], bank, 1, own[:9], backend),
-        vote(queries[:9], bank, own % 8, 8, 5, 0.07, backend),
+        *search(queries[:9], bank, 1, row_numbers[:9], backend),
+        vote(queries[:9], bank, row_numbers % 8, 8, 5, 0.07, backend),
     ]

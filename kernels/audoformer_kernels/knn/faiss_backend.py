@@ -16,8 +16,8 @@ _GPU_MAX_K = 2048
 # FAISS keeps any of several equal rows. A few more than k let the vote give such a tie to the lower class.
 _SPARE_NEIGHBOURS = 11
 # FAISS has no mask, and dropping rows would stall a GPU's host. So each row gets an extra coordinate, which
-# gives the barred ones this similarity to every query.
-_BARRED = -4.0
+# gives a row that may not be returned this similarity to every query.
+_MASKED_SIMILARITY = -4.0
 # FAISS would otherwise set aside up to 1.5 GiB of the card for good.
 _GPU_SCRATCH_BYTES = 256 << 20
 
@@ -54,18 +54,25 @@ def obstacle_to_call(device: torch.device, k: int) -> str | None:
 
 def search(queries: Tensor, rows: Tensor, lengths: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """A `tiling.Search`."""
-    (queries, askable), (rows, findable) = _padded(queries), _padded(rows / lengths)
+    queries, finite_queries = _padded(queries)
+    rows, finite_rows = _padded(rows / lengths)
     queries[:, -1].fill_(1.0)
-    rows[:, -1].masked_fill_(~findable, _BARRED)
+    rows[:, -1].masked_fill_(~finite_rows, _MASKED_SIMILARITY)
     count = min(k + _SPARE_NEIGHBOURS, len(rows), max(k, _GPU_MAX_K))
     products = queries.new_empty(len(queries), count)
     index = torch.empty_like(products, dtype=torch.int64)
-    (_search_gpu if queries.is_cuda else _search_cpu)(queries, rows, products, index)
-    return products.masked_fill_(~askable[:, None], _BARRED), index
+    if queries.is_cuda:
+        _search_gpu(queries, rows, products, index)
+    else:
+        _search_cpu(queries, rows, products, index)
+    return products.masked_fill_(~finite_queries[:, None], _MASKED_SIMILARITY), index
 
 
 def _padded(unit_rows: Tensor) -> tuple[Tensor, Tensor]:
-    """With spare zero columns, up to the 16 bytes that suit cuBLAS, and no NaN; and which rows had none."""
+    """Returns the rows with NaN replaced and columns of zeros added, and a mask of those that had no NaN.
+
+    At least one column is added, and the new width is a multiple of the 16 bytes that suit cuBLAS.
+    """
     padded = torch.nn.functional.pad(unit_rows, (0, 4 - unit_rows.shape[1] % 4))
     return padded.nan_to_num(), ~padded.sum(dim=1).isnan()
 
@@ -86,7 +93,7 @@ def _search_gpu(queries: Tensor, rows: Tensor, products: Tensor, index: Tensor) 
 
 @contextmanager
 def _on_torch_stream(device: torch.device) -> Iterator[Any]:
-    """FAISS's resources, whose work is ordered with the ops that write its inputs and read its outputs."""
+    """Yields FAISS's GPU resources, set to queue their work on PyTorch's current stream."""
     import faiss
 
     with _gpu_lock, torch.cuda.device(device):

@@ -11,7 +11,7 @@ def nearest_others(rows: Tensor, k: int, backend: str) -> tuple[Tensor, Tensor]:
 
     `backend` is a result of `resolve_backend`. If it cannot serve this call, the `torch` back end does.
     """
-    if backends.obstacle(backend, rows, rows, k + 1):  # FAISS also finds the row itself
+    if backends.obstacle(backend, rows, rows, k + 1):  # FAISS finds the row itself too
         backend = "torch"
     own_index = torch.arange(len(rows), device=rows.device)
     return backends.search(rows, rows, k, own_index, backend)

@@ -13,32 +13,35 @@ def working_dtype(queries: Tensor, bank: Tensor) -> torch.dtype:
 
 
 def knn_search(queries: Tensor, bank: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, Tensor]:
-    """A pair that is barred has a similarity of minus infinity."""
-    dtype, found = working_dtype(queries, bank), []
-    bank, rows = unit_rows(bank.to(dtype)), torch.arange(len(bank), device=bank.device)
+    """Each query's best similarities and their rows. An excluded or non-finite pair gets minus infinity."""
+    dtype = working_dtype(queries, bank)
+    bank = unit_rows(bank.to(dtype))
+    row_numbers = torch.arange(len(bank), device=bank.device)
+    similarities, indices = [], []
     step = max(1, _SIMILARITIES_AT_ONCE // len(bank))
     for start in range(0, len(queries), step):
         with torch.autocast(bank.device.type, enabled=False):
             similarity = unit_rows(queries[start : start + step].to(dtype)) @ bank.T
         similarity.nan_to_num_(-torch.inf)
         if exclude is not None:
-            similarity.masked_fill_(rows == exclude[start : start + step, None], -torch.inf)
+            similarity.masked_fill_(row_numbers == exclude[start : start + step, None], -torch.inf)
+        # Sorting by row, and then stably by similarity, puts the earlier of two equal rows first.
         index = _first_top_k(similarity, k)[1].sort().values
         nearest, order = similarity.gather(1, index).sort(descending=True, stable=True)
-        found.append((nearest, index.gather(1, order)))
-    similarities, index = map(torch.cat, zip(*found, strict=True))
-    return similarities, index
+        similarities.append(nearest)
+        indices.append(index.gather(1, order))
+    return torch.cat(similarities), torch.cat(indices)
 
 
 def knn_vote(
     queries: Tensor, bank: Tensor, labels: Tensor, num_classes: int, k: int, temperature: float
 ) -> Tensor:
-    votes = (labels >= 0) & bank.isfinite().all(dim=1)
-    labels, by_class = labels[votes].sort(stable=True)
+    can_vote = (labels >= 0) & bank.isfinite().all(dim=1)
+    labels, by_class = labels[can_vote].sort(stable=True)
     if len(labels) == 0:
         return labels.new_full((len(queries),), -1)
     dtype = working_dtype(queries, bank)
-    bank = unit_rows(bank[votes][by_class].to(dtype))
+    bank = unit_rows(bank[can_vote][by_class].to(dtype))
 
     winners = []
     for chunk in queries.split(max(1, _SIMILARITIES_AT_ONCE // len(bank))):

@@ -12,9 +12,10 @@ _GPU_PRODUCTS = 1 << 26
 
 
 def search(queries: Tensor, rows: Tensor, lengths: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """A `tiling.Search`. Of equal rows it takes the earlier."""
-    count, keys = len(rows), []
-    for tile in queries.split(max(1, (_CPU_PRODUCTS if queries.is_cpu else _GPU_PRODUCTS) // count)):
+    """A `tiling.Search`. Ties go to the earlier row."""
+    products_at_once = _CPU_PRODUCTS if queries.is_cpu else _GPU_PRODUCTS
+    keys = []
+    for tile in queries.split(max(1, products_at_once // len(rows))):
         cosines = inner_products(tile, rows).div_(lengths.T).nan_to_num_(-torch.inf)
         keys.append(_best_keys(cosines, k))
     return ranking.unpack(torch.cat(keys))
@@ -34,13 +35,16 @@ def _has_onednn() -> bool:
 
 
 def _best_keys(cosines: Tensor, k: int) -> Tensor:
-    count = cosines.shape[1]
-    columns, whole = torch.arange(count, device=cosines.device), count // _GROUP
-    if whole > k:
-        # The k best lie in the k groups with the best maxima or after all groups. A maximum is far cheaper.
-        maxima = cosines[:, : whole * _GROUP].unflatten(1, (whole, _GROUP)).amax(dim=2)
-        chosen = ranking.pack(maxima, columns[:whole]).topk(k, sorted=False).indices
-        in_groups = (chosen[:, :, None] * _GROUP + columns[:_GROUP]).flatten(1)
-        columns = torch.cat([in_groups, columns[whole * _GROUP :].expand(len(cosines), -1)], dim=1)
+    """The keys of each row's `k` largest cosines, in no order."""
+    columns = torch.arange(cosines.shape[1], device=cosines.device)
+    groups = len(columns) // _GROUP
+    if groups > k:
+        # A maximum is far cheaper than `topk`. So the columns are cut into groups, and `topk` sees only the k
+        # groups with the largest maxima, and the columns that were left over.
+        maxima = cosines[:, : groups * _GROUP].unflatten(1, (groups, _GROUP)).amax(dim=2)
+        best_groups = ranking.pack(maxima, columns[:groups]).topk(k, sorted=False).indices
+        in_best_groups = (best_groups[:, :, None] * _GROUP + columns[:_GROUP]).flatten(1)
+        left_over = columns[groups * _GROUP :].expand(len(cosines), -1)
+        columns = torch.cat([in_best_groups, left_over], dim=1)
         cosines = cosines.gather(1, columns)
     return ranking.pack(cosines, columns).topk(k, sorted=False).values

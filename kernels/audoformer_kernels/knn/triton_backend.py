@@ -1,6 +1,9 @@
-"""The `triton` back end, in two launches: rank each tile of products in registers, then merge and vote.
+"""The `triton` back end, in two launches.
 
-Keys are those of `ranking.pack`. They are totally ordered, so no result depends on how the bank is split.
+`search_kernel` splits the bank between programs, each of which keeps the best candidates of its queries in
+registers. `merge_kernel` then picks each query's best from all the splits, and can count their vote.
+
+A candidate is a key of `ranking.pack`. Keys are totally ordered, so no result depends on the splits.
 """
 
 import torch
@@ -14,45 +17,76 @@ from audoformer_kernels.triton_support import blocks_of, card_of, launching_on, 
 
 FEW_QUERIES = {"QUERIES": 64, "ROWS": 64, "COLUMNS": 32, "num_warps": 4, "num_stages": 2}
 MANY_QUERIES = {"QUERIES": 128, "ROWS": 64, "COLUMNS": 32, "num_warps": 8, "num_stages": 3}
-_MOST_CANDIDATES = 2048  # of one query, which a program merges in its registers
+_MOST_CANDIDATES = 2048  # `merge_kernel` holds all of one query's candidates in registers.
 _LOW_BITS = tl.constexpr(LOW_BITS)
 _WEIGHT_SCALE = tl.constexpr(WEIGHT_SCALE)
-_LAST = tl.constexpr(2**63 - 1)
+_LARGEST_KEY = tl.constexpr(2**63 - 1)
 
 
 def nearest(
-    queries: Tensor,
-    bank: Tensor,
-    k: int,
-    exclude: Tensor | None,
-    labels: Tensor | None,
-    classes: int = LOW_BITS,
-    temperature: float | None = None,
+    queries: Tensor, bank: Tensor, k: int, exclude: Tensor | None, labels: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """See `tiling.nearest`. Labels count if under `classes`. Given a `temperature`, ids are the winners."""
-    count, (rows, width), device = queries.shape[0], bank.shape, bank.device
-    tile = FEW_QUERIES if count <= FEW_QUERIES["QUERIES"] else MANY_QUERIES
-    blocks, slots = blocks_of(count, tile["QUERIES"]), power_of_two(max(k, 8))
-    evenly = 2 * card_of(device).processors // blocks
-    splits = max(1, min(evenly, blocks_of(rows, tile["ROWS"]), _MOST_CANDIDATES // k))
-    keys = bank.new_empty(count, splits * k, dtype=torch.int64)
-    with launching_on(device):
-        given = queries.contiguous(), bank.contiguous(), exclude, labels, keys
-        search_kernel[blocks, splits](*given, count, rows, k, classes, width, wants_fp32(), slots, **tile)
-        similarities = keys.new_empty(count, k, dtype=torch.float32)
-        ids = keys.new_empty((count, k) if temperature is None else count)
-        merge_kernel[(count,)](
-            keys,
-            similarities,
-            ids,
-            splits,
-            k,
-            1.0 if temperature is None else temperature,  # Triton's launcher refuses None for a float.
-            VOTE=temperature is not None,
-            SLOTS=slots,
-            CANDIDATES=power_of_two(max(splits * k, 128)),
-        )
+    """See `tiling.nearest`."""
+    with launching_on(bank.device):
+        keys = _find_candidates(queries, bank, k, exclude, labels, num_classes=LOW_BITS)
+        similarities = keys.new_empty(queries.shape[0], k, dtype=torch.float32)
+        ids = keys.new_empty(queries.shape[0], k)
+        _merge(keys, similarities, ids, temperature=1.0)
     return similarities, ids
+
+
+def vote(
+    queries: Tensor, bank: Tensor, labels: Tensor, num_classes: int, k: int, temperature: float
+) -> Tensor:
+    """The winning class of each query. Rows labelled outside the classes do not vote."""
+    with launching_on(bank.device):
+        keys = _find_candidates(queries, bank, k, None, labels, num_classes)
+        winners = keys.new_empty(queries.shape[0])
+        _merge(keys, None, winners, temperature)
+    return winners
+
+
+def _find_candidates(
+    queries: Tensor, bank: Tensor, k: int, exclude: Tensor | None, labels: Tensor | None, num_classes: int
+) -> Tensor:
+    """[queries, splits, k] keys: each query's best in each split of the bank."""
+    query_count = queries.shape[0]
+    row_count, width = bank.shape
+    tile = FEW_QUERIES if query_count <= FEW_QUERIES["QUERIES"] else MANY_QUERIES
+    query_blocks = blocks_of(query_count, tile["QUERIES"])
+    splits_to_fill_card = 2 * card_of(bank.device).processors // query_blocks
+    splits = max(1, min(splits_to_fill_card, blocks_of(row_count, tile["ROWS"]), _MOST_CANDIDATES // k))
+    keys = bank.new_empty(query_count, splits, k, dtype=torch.int64)
+    search_kernel[query_blocks, splits](
+        queries.contiguous(),
+        bank.contiguous(),
+        exclude,
+        labels,
+        keys,
+        query_count,
+        row_count,
+        k,
+        num_classes,
+        width,
+        PRECISE=wants_fp32(),
+        SLOTS=_slots(k),
+        **tile,
+    )
+    return keys
+
+
+def _merge(keys: Tensor, similarities: Tensor | None, ids: Tensor, temperature: float) -> None:
+    # A search does not use the temperature, but Triton's launcher refuses None for a float.
+    query_count, splits, k = keys.shape
+    candidates = power_of_two(max(splits * k, 128))
+    merge_kernel[(query_count,)](
+        keys, similarities, ids, splits, k, temperature, SLOTS=_slots(k), CANDIDATES=candidates
+    )
+
+
+def _slots(k: int) -> int:
+    """`k`, rounded up to a length that a Triton tensor can have."""
+    return power_of_two(max(k, 8))
 
 
 @triton.jit
@@ -75,15 +109,16 @@ def _similarities(keys: tl.tensor) -> tl.tensor:
 def _load(
     rows_ptr: tl.tensor, count: int, first: int, width: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    rows, columns = tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
-    return tl.load(rows_ptr + (rows * width + columns), (rows < count) & (columns < width), 0.0).to(
-        tl.float32
-    )
+    """An fp32 tile of the first `count` rows, from column `first` on, padded with zeros."""
+    rows = tl.arange(0, ROWS)[:, None]
+    columns = first + tl.arange(0, COLUMNS)[None, :]
+    inside = (rows < count) & (columns < width)
+    return tl.load(rows_ptr + (rows * width + columns), inside, 0.0).to(tl.float32)
 
 
 @triton.jit
 def _scales(rows_ptr: tl.tensor, count: int, width: int, ROWS: tl.constexpr) -> tl.tensor:
-    """Each row's power of two into fp16's range, where its squares neither overflow nor vanish."""
+    """For each row, the power of two that brings it into fp16's range."""
     largest = tl.zeros([ROWS], tl.float32)
     for first in range(0, width, 64):
         largest = tl.maximum(largest, tl.max(tl.abs(_load(rows_ptr, count, first, width, ROWS, 64)), axis=1))
@@ -116,8 +151,12 @@ def search_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Fills (queries, splits, k) `keys`, in no order. A split takes every `splits`-th tile of the bank."""
-    first_query, part, splits = tl.program_id(0) * QUERIES, tl.program_id(1), tl.num_programs(1)
-    own, own_count = first_query + tl.arange(0, QUERIES), query_count - first_query
+    part = tl.program_id(1)
+    splits = tl.num_programs(1)
+    # `own` is this program's block of queries.
+    first_query = tl.program_id(0) * QUERIES
+    own = first_query + tl.arange(0, QUERIES)
+    own_count = query_count - first_query
     queries_ptr += first_query.to(tl.int64) * width
     own_scales = _scales(queries_ptr, own_count, width, QUERIES)
     own_squares = tl.zeros([QUERIES, COLUMNS], tl.float32)
@@ -128,9 +167,11 @@ def search_kernel(
 
     slots = tl.arange(0, SLOTS)[None, :]
     nothing = _pack(tl.full([QUERIES, SLOTS], -float("inf"), tl.float32), 0)
-    best = tl.where(slots < k, nothing, _LAST)
+    # The spare slots hold the largest key, so that they are never the worst and never replaced.
+    best = tl.where(slots < k, nothing, _LARGEST_KEY)
     for first_row in range(part * ROWS, row_count, splits * ROWS):
-        rows, count = first_row + tl.arange(0, ROWS), row_count - first_row
+        rows = first_row + tl.arange(0, ROWS)
+        count = row_count - first_row
         rows_ptr = bank_ptr + tl.cast(first_row, tl.int64) * width
         scales = _scales(rows_ptr, count, width, ROWS)
         squares = tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -144,11 +185,13 @@ def search_kernel(
             high, low = split(scaled)
             products += product(own_high, own_low, tl.trans(high), tl.trans(low), PRECISE)
 
-        ids, allowed = rows, rows < row_count
+        ids = rows
+        allowed = rows < row_count
         if labels_ptr is not None:
             labels = tl.load(labels_ptr + rows, allowed, -1)
-            ids, allowed = labels.to(tl.int32), (labels >= 0) & (labels < classes)
-        # NaN marks a barred pair, as it does a row that is not finite.
+            ids = labels.to(tl.int32)
+            allowed = (labels >= 0) & (labels < classes)
+        # A row that is not allowed gets NaN cosines, like one that is not finite. They fail every comparison.
         inverses = tl.where(allowed, _inverse_lengths(squares), float("nan"))
         cosines = products * inverses[None, :] * own_inverses[:, None]
         wanted = cosines >= _similarities(tl.min(best, axis=1))[:, None]
@@ -156,7 +199,8 @@ def search_kernel(
             wanted &= tl.load(exclude_ptr + own, own < query_count, -1)[:, None] != rows[None, :]
         cosines = tl.where(wanted, cosines, -float("inf"))
 
-        # Few pairs beat a query's worst once the first tiles are past, so there are few rounds.
+        # Each round moves every query's best remaining pair into its worst slot. After the first tiles few
+        # pairs are wanted, so there are few rounds.
         for _ in range(tl.minimum(tl.max(tl.sum(wanted.to(tl.int32), axis=1)), k)):
             largest = tl.max(cosines, axis=1)
             tied = cosines == largest[:, None]
@@ -181,21 +225,25 @@ def merge_kernel(
     splits: int,
     k: int,
     temperature: float,
-    VOTE: tl.constexpr,
     SLOTS: tl.constexpr,
     CANDIDATES: tl.constexpr,
 ) -> None:
-    """Sorts one query's best keys. With `VOTE`, it then does what `ranking.tally` does."""
-    query, places, slots = tl.program_id(0).to(tl.int64), tl.arange(0, CANDIDATES), tl.arange(0, SLOTS)
-    keys = tl.load(keys_ptr + query * splits * k + places, places < splits * k, -_LAST)
+    """Writes one query's `k` best similarities and ids, the best first.
+
+    Without `similarities_ptr` it writes only the winner of their vote, as `ranking.tally` does.
+    """
+    query = tl.program_id(0).to(tl.int64)
+    places = tl.arange(0, CANDIDATES)
+    slots = tl.arange(0, SLOTS)
+    keys = tl.load(keys_ptr + query * splits * k + places, places < splits * k, -_LARGEST_KEY)
     best = tl.zeros([SLOTS], tl.int64)
     for rank in range(k):
         best = tl.where(slots == rank, tl.max(keys), best)
-        keys = tl.where(places == tl.argmax(keys, axis=0), -_LAST, keys)
+        keys = tl.where(places == tl.argmax(keys, axis=0), -_LARGEST_KEY, keys)
     similarities = _similarities(best)
     found = (slots < k) & (similarities > -float("inf"))
     ids = tl.where(found, _LOW_BITS - (best & _LOW_BITS), -1)
-    if not VOTE:
+    if similarities_ptr is not None:
         tl.store(similarities_ptr + query * k + slots, tl.where(found, similarities, float("nan")), slots < k)
         tl.store(ids_ptr + query * k + slots, ids, slots < k)
     else:

@@ -69,11 +69,11 @@ def cmk_mmd(
     check_labels("y", y, y_labels)
     if x_labels.ndim == y_labels.ndim == 2 and x_labels.shape[1] != y_labels.shape[1]:
         raise ValueError(f"x_labels has {x_labels.shape[1]} classes but y_labels has {y_labels.shape[1]}")
-    return _mmd(x, y, _constant(x_labels), _constant(y_labels), bandwidths, weights, False, backend)
-
-
-def _constant(labels: Tensor) -> Tensor:
-    return labels if labels.ndim == 1 else labels.detach()
+    if x_labels.ndim == 2:
+        x_labels = x_labels.detach()
+    if y_labels.ndim == 2:
+        y_labels = y_labels.detach()
+    return _mmd(x, y, x_labels, y_labels, bandwidths, weights, False, backend)
 
 
 def _mmd(
@@ -94,14 +94,17 @@ def _mmd(
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     if bandwidths is not None or weights is not None:
         bandwidths, weights = kernel_vectors(bandwidths, weights, x.device, dtype)
-    if (transformed := is_transformed()) and backend == "auto":
+    transformed = is_transformed()
+    if transformed and backend == "auto":
         backend = "reference"
 
     if backend == "reference" or dtype == torch.float64 or x.shape[0] + y.shape[0] == 0:
         pairs = pair_weights(x, y, x_labels, y_labels, unbiased, dtype)
         loss = reference.loss(x, y, pairs, bandwidths, weights)
-        # Lifts a result that rounding took below zero and, like the fused op, leaves its gradient alone.
-        return loss if unbiased else loss - loss.detach().clamp_max(0)
+        if unbiased:
+            return loss
+        # Rounding can take the biased estimate below zero. This lifts it and keeps its gradient.
+        return loss - loss.detach().clamp_max(0)
     if transformed:
         refuse_tangents("mmd", backend, x, y)
     return fused_loss(x, y, x_labels, y_labels, bandwidths, weights, unbiased, backend, transformed)

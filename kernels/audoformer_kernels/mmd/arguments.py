@@ -63,25 +63,30 @@ def _vector(
 ) -> Tensor:
     if isinstance(values, Tensor):
         vector = _from_tensor(name, values, device, dtype)
+        holds_tensors = True
     else:
         items = list(values) if hasattr(values, "__iter__") else [values]
+        parts = []
         for item in items:
-            if not isinstance(item, Tensor) and not (0 < item < math.inf or (zero_allowed and item == 0)):
-                bound = "at least 0" if zero_allowed else "above 0"
-                raise ValueError(f"{name} must be finite and {bound}, got {item}")
-        # A fill passes its number as a launch argument; a copy from the host would wait for the GPU.
-        parts = [
-            _from_tensor(name, item, device, dtype)
-            if isinstance(item, Tensor)
-            else torch.full((1,), item, device=device, dtype=dtype)
-            for item in items
-        ]
+            if isinstance(item, Tensor):
+                parts.append(_from_tensor(name, item, device, dtype))
+            else:
+                _check_number(name, item, zero_allowed)
+                # A fill passes its number as a launch argument; a copy from the host would wait for the GPU.
+                parts.append(torch.full((1,), item, device=device, dtype=dtype))
         vector = torch.cat(parts) if parts else torch.empty(0)
+        holds_tensors = any(isinstance(item, Tensor) for item in items)
     if vector.shape[0] == 0:
         raise ValueError(f"{name} is empty")
-    if isinstance(values, Tensor) or any(isinstance(item, Tensor) for item in items):
+    if holds_tensors:  # The plain numbers have been checked already.
         require_non_negative(vector, f"{name} must not be negative")
     return vector.contiguous()
+
+
+def _check_number(name: str, number: float, zero_allowed: bool) -> None:
+    if not (0 < number < math.inf or (zero_allowed and number == 0)):
+        bound = "at least 0" if zero_allowed else "above 0"
+        raise ValueError(f"{name} must be finite and {bound}, got {number}")
 
 
 def _from_tensor(name: str, values: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

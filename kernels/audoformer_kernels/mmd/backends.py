@@ -33,6 +33,7 @@ def resolve_backend(device: torch.device, dtype: torch.dtype = torch.float32) ->
 
 
 def check_backend(name: str, device: torch.device, dtype: torch.dtype) -> None:
+    """Raises if the back end of this name cannot run on such rows."""
     if name in ("auto", "reference"):
         return
     if name not in _MODULES:
@@ -52,7 +53,8 @@ def load_backend(name: str) -> Backend:
 
 @functools.cache
 def best_on_cpu() -> str:
-    if problem := cpp.problem():
+    problem = cpp.problem()
+    if problem:
         warnings.warn(f"mmd: using the slower PyTorch path, because {problem}", RuntimeWarning, stacklevel=2)
         return "reference"
     return "cpu"
@@ -62,7 +64,9 @@ def _trial(backend: str, device: torch.device, generator: torch.Generator) -> li
     x = torch.randn(70, 48, generator=generator, dtype=torch.float32, device="cpu").to(device)
     y = torch.randn(45, 48, generator=generator, dtype=torch.float32, device="cpu").to(device) + 0.5
     labels = Labels(*(torch.arange(len(rows), device=device) % 4 - 1 for rows in (x, y)))
-    results = (
-        load_backend(backend)(x, y, pairs, None, None, True, True) for pairs in (PairWeights(), labels)
-    )
-    return [part for result in results for part in result if part is not None]
+    outputs: list[Tensor] = []
+    for pairs in (PairWeights(), labels):
+        loss, grad_x, grad_y = load_backend(backend)(x, y, pairs, None, None, True, True)
+        assert grad_x is not None and grad_y is not None
+        outputs += [loss, grad_x, grad_y]
+    return outputs

@@ -1,4 +1,8 @@
-"""The registered torch op behind the fused back ends, and a shorter way to them for eager calls."""
+"""Connects the fused back ends to autograd.
+
+A back end computes the loss and its gradients in one pass, so the backward only scales the saved gradients.
+Compiled or traced calls go through the registered op `audoformer::mmd`. Eager calls take a quicker route.
+"""
 
 from typing import Any
 
@@ -41,14 +45,15 @@ def _run(
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     x, y, x_labels, y_labels, bandwidths, weights, unbiased, need_grad, backend = arguments
-    loss, *gradients = _run(
-        x, y, x_labels, y_labels, bandwidths, weights, unbiased, (need_grad,) * 2, backend
-    )
-    return loss, *(loss.new_empty(0) if gradient is None else gradient for gradient in gradients)
+    need_grads = (need_grad, need_grad)
+    loss, grad_x, grad_y = _run(x, y, x_labels, y_labels, bandwidths, weights, unbiased, need_grads, backend)
+    if grad_x is None or grad_y is None:
+        return loss, loss.new_empty(0), loss.new_empty(0)  # A registered op cannot return None.
+    return loss, grad_x, grad_y
 
 
 def _fake(x: Tensor, y: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    need_grad = arguments[-2]
+    *_, need_grad, _backend = arguments
     return (
         x.new_empty((), dtype=torch.float32),
         x.new_empty(x.shape if need_grad else (0,), dtype=torch.float32),
@@ -68,21 +73,26 @@ def _scaled_gradients(
     through_grad_y: Tensor | None,
     in_place: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
+    """The saved gradients times `upstream`. The `through_` arguments are set only in a second derivative."""
     if through_grad_x is not None or through_grad_y is not None:
         raise RuntimeError("the fused MMD has no second derivative; pass backend='reference'")
     if upstream is None:
         return None, None
     # Autograd casts to the inputs' dtype after this, so a loss scale lifts fp16 gradients before they round.
-    (grad_x, grad_y), needed = ctx.saved_tensors, ctx.needs_input_grad
-    if in_place and needed[0] and needed[1]:
+    grad_x, grad_y = ctx.saved_tensors
+    need_grad_x, need_grad_y = ctx.needs_input_grad[:2]
+    if in_place and need_grad_x and need_grad_y:
         torch._foreach_mul_((grad_x, grad_y), upstream)  # one launch
         return grad_x, grad_y
     scale = Tensor.mul_ if in_place else Tensor.mul
-    return scale(grad_x, upstream) if needed[0] else None, scale(grad_y, upstream) if needed[1] else None
+    grad_x = scale(grad_x, upstream) if need_grad_x else None
+    grad_y = scale(grad_y, upstream) if need_grad_y else None
+    return grad_x, grad_y
 
 
 def _backward(ctx: Any, upstream: Any, through_x: Any, through_y: Any) -> tuple[Tensor | None, ...]:
-    return *_scaled_gradients(ctx, upstream, through_x, through_y, False), *[None] * 7
+    grad_x, grad_y = _scaled_gradients(ctx, upstream, through_x, through_y, in_place=False)
+    return grad_x, grad_y, None, None, None, None, None, None, None
 
 
 _library.impl("mmd", _forward, "CompositeExplicitAutograd")
@@ -93,7 +103,7 @@ _op = torch.ops.audoformer.mmd.default
 
 
 class _EagerAutograd(torch.autograd.Function):
-    """The registered formula without the dispatcher, which costs as much as a small batch."""
+    """The same forward and backward for eager calls. It skips the dispatcher, which is slow for a batch."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, y: Tensor, others: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
@@ -109,7 +119,8 @@ class _EagerAutograd(torch.autograd.Function):
             or torch.is_grad_enabled()
             or torch._C._autograd._get_current_graph_task_keep_graph()
         )
-        return *_scaled_gradients(ctx, upstream, through_x, through_y, not needed_again), None
+        grad_x, grad_y = _scaled_gradients(ctx, upstream, through_x, through_y, in_place=not needed_again)
+        return grad_x, grad_y, None
 
 
 def fused_loss(
@@ -123,12 +134,15 @@ def fused_loss(
     backend: str,
     transformed: bool,
 ) -> Tensor:
+    """The loss by a fused back end. `transformed` is the result of `is_transformed()`."""
     recording = torch.is_grad_enabled()
     need_grads = recording and x.requires_grad, recording and y.requires_grad
     need_grad = need_grads[0] or need_grads[1]
     if transformed or not is_plain_eager(x, y):
-        # Under vmap, a row's `requires_grad` does not show that of the tensor that it is from.
+        # Under vmap, `requires_grad` is False on a slice even if the whole batch needs a gradient.
         need_grad = need_grad or (transformed and recording)
         return _op(x, y, x_labels, y_labels, bandwidths, weights, unbiased, need_grad, backend)[0]
     others = x_labels, y_labels, bandwidths, weights, unbiased, need_grads, backend
-    return (_EagerAutograd.apply(x, y, others) if need_grad else _run(x, y, *others))[0]
+    if need_grad:
+        return _EagerAutograd.apply(x, y, others)[0]
+    return _run(x, y, *others)[0]

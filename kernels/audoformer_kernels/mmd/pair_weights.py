@@ -1,4 +1,4 @@
-"""The weight of each pair of rows, which is all that tells one kind of MMD from another.
+"""The weight of each pair of rows. The biased, unbiased and class-conditional MMDs differ only in these.
 
 Every loss here is `sum_ij W_ij (k(z_i, z_j) - k(z_i, z_i))` over the pooled rows `z = cat(x, y)`, where
 `W = S S^T` within a group and 0 across groups. The off-diagonal weights sum to minus the estimator's diagonal
@@ -17,7 +17,10 @@ from ..transforms import require_non_negative
 
 
 class PairWeights(NamedTuple):
-    """`W` in factored form. Tensors are contiguous and indexed by position: see `order`.
+    """`W` in factored form.
+
+    The rows are sorted so that each group, which is a class, is one run. A row's place in that order is its
+    "position", and these contiguous tensors are indexed by it.
 
     The default is the plain biased MMD: `S` is 1/n on `x` and -1/m on `y`.
     """
@@ -55,7 +58,7 @@ def pair_weights(
 
 
 def plain_coefficients(n: int, m: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """What `coefficients=None` stands for."""
+    """The `S` of the plain biased MMD, which `coefficients=None` stands for."""
     coefficients = torch.full((n + m, 1), 1 / n, device=device, dtype=dtype)
     coefficients[n:].fill_(-1 / m)
     return coefficients
@@ -85,7 +88,8 @@ def _from_hard_labels(x_labels: Tensor, y_labels: Tensor, dtype: torch.dtype) ->
     classes = (shared & (starts == position)).sum().to(dtype)
     coefficients = torch.where(shared, classes.rsqrt() / torch.where(from_x, x_count, -y_count), 0)
     # A row with no partner on the other side becomes a group of one, which costs no work.
-    starts, ends = torch.where(shared, starts, position), torch.where(shared, ends, position + 1)
+    starts = torch.where(shared, starts, position)
+    ends = torch.where(shared, ends, position + 1)
     return PairWeights(coefficients[:, None], counted, order, starts, ends)
 
 
@@ -97,7 +101,8 @@ def _from_class_weights(x_labels: Tensor, y_labels: Tensor, dtype: torch.dtype) 
                 f"the class weights in {side}_labels must not be negative: pass probabilities, not logits"
             )
             require_non_negative(labels, message)
-    # A rounded total tilts a whole column, which the gradient's cancellation magnifies. MPS has no float64.
+    # A rounding error in a class's total biases all its weights, and the gradient, a difference of nearly
+    # equal sums, magnifies that. So the totals are in float64, except on MPS, which has none.
     widest = dtype if x_labels.is_mps else torch.float64
     x_shares, x_counted, x_present = _class_shares(x_labels, classes, widest)
     y_shares, y_counted, y_present = _class_shares(y_labels, classes, widest)

@@ -10,17 +10,23 @@ from .pair_weights import Labels, PairWeights, pair_weights, plain_coefficients
 
 DEFAULT_KERNELS = 5
 PAIRS_PER_CHUNK = 2**20
-# Rows whose squares would near the ends of fp32's range are multiplied or divided by this, in every back end.
+# Every back end multiplies or divides the rows by this if their squares would overflow or underflow in fp32.
+# The factor used, which is usually 1, is called the zoom.
 ZOOM = 2.0**64
-NARROWEST_ZOOMED = 2.0**-100  # so that no bandwidth shrinks to 0, which has another meaning
+NARROWEST_ZOOMED = 2.0**-100  # A zoomed bandwidth may not round to 0, which would switch its kernel off.
 
 
-class _Problem(NamedTuple):
+class _Prepared(NamedTuple):
+    """What the sums over pairs need."""
+
     rows: Tensor
+    """Pooled, sorted by group, centred and zoomed."""
     norms: Tensor
+    """The rows' squared lengths."""
     coefficients: Tensor
     groups: Tensor | None
     rates: Tensor
+    """The inverses of the bandwidths."""
     weights: Tensor
     typical_values: Tensor
     """Subtracted from each kernel, so that the x-x, y-y and x-y sums are small before they cancel."""
@@ -32,11 +38,11 @@ def loss(
 ) -> Tensor:
     """The loss, with gradients left to autograd."""
     with torch.autocast(x.device.type, enabled=False):
-        problem, _ = _prepare(x, y, pairs, bandwidths, weights)
-        size = problem.rows.shape[0]
+        prepared, _ = _prepare(x, y, pairs, bandwidths, weights)
+        size = prepared.rows.shape[0]
         if size * size <= PAIRS_PER_CHUNK:
-            return _chunk_loss(problem, 0, size)
-        return _total_loss(problem) if is_transformed() else _RecomputedInChunks.apply(*problem)
+            return _chunk_loss(prepared, 0, size)
+        return _total_loss(prepared) if is_transformed() else _RecomputedInChunks.apply(*prepared)
 
 
 def run(
@@ -58,11 +64,11 @@ def run(
     if isinstance(pairs, Labels):
         pairs = pair_weights(x, y, *pairs, False, torch.promote_types(x.dtype, torch.float32))
     with torch.autocast(x.device.type, enabled=False), torch.no_grad():
-        problem, zoom = _prepare(x, y, pairs, bandwidths, weights)
-        total = _total_loss(problem).clamp_min(-torch.inf if pairs.unbiased else 0)
+        prepared, zoom = _prepare(x, y, pairs, bandwidths, weights)
+        total = _total_loss(prepared).clamp_min(-torch.inf if pairs.unbiased else 0)
         if not (need_grad_x or need_grad_y):
             return total, None, None
-        gradient = _total_gradient(problem) * zoom
+        gradient = _total_gradient(prepared) * zoom
         if pairs.counted is not None:
             gradient = torch.where(pairs.counted[:, None], gradient, 0)
         if pairs.order is not None:
@@ -72,28 +78,31 @@ def run(
 
 
 class _RecomputedInChunks(torch.autograd.Function):
-    """Keeps nothing of a chunk. Checkpointing would keep small graph nodes, which pin the freed heap."""
+    """The loss over many chunks of pairs, each of which the backward computes again.
+
+    `torch.utils.checkpoint` would keep small graph nodes, which stop the allocator from reusing freed memory.
+    """
 
     @staticmethod
     def forward(ctx: Any, *fields: Any) -> Tensor:
-        problem = _Problem(*fields)
-        ctx.save_for_backward(*problem[:-1])
-        ctx.unbiased = problem.unbiased
-        return _total_loss(problem)
+        prepared = _Prepared(*fields)
+        ctx.save_for_backward(*prepared[:-1])
+        ctx.unbiased = prepared.unbiased
+        return _total_loss(prepared)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         fields = (*ctx.saved_tensors, ctx.unbiased)
-        problem = _Problem(*fields)
+        prepared = _Prepared(*fields)
         with torch.autocast(upstream.device.type, enabled=False):
             # The gradient for the rows includes what passes through their norms.
-            return upstream * _total_gradient(problem), *[None] * (len(problem) - 1)
+            return upstream * _total_gradient(prepared), *[None] * (len(prepared) - 1)
 
 
 def _prepare(
     x: Tensor, y: Tensor, pairs: PairWeights, bandwidths: Tensor | None, weights: Tensor | None
-) -> tuple[_Problem, Tensor]:
-    """The problem, and what its rows were multiplied by."""
+) -> tuple[_Prepared, Tensor]:
+    """Returns the prepared rows and kernels, and the zoom."""
     rows = torch.cat([x, y]).to(torch.promote_types(x.dtype, torch.float32)).contiguous()
     if pairs.order is not None:
         rows = rows.index_select(0, pairs.order)
@@ -125,38 +134,39 @@ def _prepare(
     coefficients = pairs.coefficients
     if coefficients is None:
         coefficients = plain_coefficients(x.shape[0], y.shape[0], rows.device, rows.dtype)
-    groups, unbiased = pairs.group_starts, pairs.unbiased
-    return _Problem(rows, norms, coefficients, groups, rates, weights, typical_values, unbiased), zoom
+    groups = pairs.group_starts
+    return _Prepared(rows, norms, coefficients, groups, rates, weights, typical_values, pairs.unbiased), zoom
 
 
 def zoomed_bandwidths(bandwidths: Tensor | float, zoom: Tensor) -> Tensor:
+    """The bandwidths that give the same kernel values on rows that were multiplied by `zoom`."""
     zoomed = bandwidths * zoom * zoom
     return torch.where((zoom < 1) & (bandwidths > 0), zoomed.clamp_min(NARROWEST_ZOOMED), zoomed)
 
 
-def _chunks(problem: _Problem) -> list[tuple[int, int]]:
-    size = problem.rows.shape[0]
+def _chunks(prepared: _Prepared) -> list[tuple[int, int]]:
+    size = prepared.rows.shape[0]
     step = max(1, PAIRS_PER_CHUNK // size)
     return [(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def _total_loss(problem: _Problem) -> Tensor:
-    total = problem.rows.new_zeros(())
-    for start, stop in _chunks(problem):
+def _total_loss(prepared: _Prepared) -> Tensor:
+    total = prepared.rows.new_zeros(())
+    for start, stop in _chunks(prepared):
         # Not in place: compiled by torch 2.11, a Function loses the gradient of an output updated in place.
-        total = total + _chunk_loss(problem, start, stop)
+        total = total + _chunk_loss(prepared, start, stop)
     return total
 
 
-def _total_gradient(problem: _Problem) -> Tensor:
-    gradient = torch.empty_like(problem.rows)
-    for start, stop in _chunks(problem):
-        gradient[start:stop] = _chunk_gradient(problem, start, stop)
+def _total_gradient(prepared: _Prepared) -> Tensor:
+    gradient = torch.empty_like(prepared.rows)
+    for start, stop in _chunks(prepared):
+        gradient[start:stop] = _chunk_gradient(prepared, start, stop)
     return gradient
 
 
-def _distances_and_weights(problem: _Problem, start: int, stop: int) -> tuple[Tensor, Tensor]:
-    rows, norms, coefficients, groups = problem.rows, problem.norms, problem.coefficients, problem.groups
+def _distances_and_weights(prepared: _Prepared, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    rows, norms, coefficients, groups, *_ = prepared
     distances = norms[start:stop, None] + norms - 2 * rows[start:stop] @ rows.T
     position = torch.arange(rows.shape[0], device=rows.device)
     paired = position[start:stop, None] != position
@@ -167,20 +177,20 @@ def _distances_and_weights(problem: _Problem, start: int, stop: int) -> tuple[Te
     return distances, coefficients[start:stop] @ coefficients.T * paired
 
 
-def _chunk_loss(problem: _Problem, start: int, stop: int) -> Tensor:
-    distances, pair_weight = _distances_and_weights(problem, start, stop)
+def _chunk_loss(prepared: _Prepared, start: int, stop: int) -> Tensor:
+    distances, pair_weight = _distances_and_weights(prepared, start, stop)
     kernel = torch.zeros_like(distances)
-    rates, weights, typical_values = problem.rates, problem.weights, problem.typical_values
+    *_, rates, weights, typical_values, unbiased = prepared
     for index in range(rates.shape[0]):
         kernel = kernel + weights[index] * (torch.exp(distances * -rates[index]) - typical_values[index])
-    diagonal_weight = 0 if problem.unbiased else problem.coefficients[start:stop].square().sum()
+    diagonal_weight = 0 if unbiased else prepared.coefficients[start:stop].square().sum()
     return (pair_weight * kernel).sum() + diagonal_weight * (weights * (1 - typical_values)).sum()
 
 
-def _chunk_gradient(problem: _Problem, start: int, stop: int) -> Tensor:
-    distances, pair_weight = _distances_and_weights(problem, start, stop)
+def _chunk_gradient(prepared: _Prepared, start: int, stop: int) -> Tensor:
+    distances, pair_weight = _distances_and_weights(prepared, start, stop)
     slope = torch.zeros_like(distances)
-    for rate, weight in zip(problem.rates.unbind(), problem.weights.unbind(), strict=True):
+    for rate, weight in zip(prepared.rates.unbind(), prepared.weights.unbind(), strict=True):
         slope += weight * rate * torch.exp(distances * -rate)
     pull = pair_weight * slope
-    return 4 * (pull @ problem.rows - pull.sum(1, keepdim=True) * problem.rows[start:stop])
+    return 4 * (pull @ prepared.rows - pull.sum(1, keepdim=True) * prepared.rows[start:stop])

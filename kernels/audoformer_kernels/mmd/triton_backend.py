@@ -1,4 +1,10 @@
-"""The `triton` back end: survey the rows, centre them, visit the pairs, add up. A launch each."""
+"""The `triton` back end of the MMD, in up to four launches.
+
+1. `survey_kernel` sums the columns and sorts the labels. A small call without labels skips it.
+2. `centre_kernel` centres the rows and splits them into two fp16 halves.
+3. `pairs_kernel` visits every pair of rows, and leaves partial sums of the loss and the gradient.
+4. `finish_kernel` adds those up.
+"""
 
 import torch
 from torch import Tensor
@@ -24,41 +30,59 @@ def run(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """See `reference.run`."""
     x, y = x.contiguous(), y.contiguous()
-    (x_rows, width), card = x.shape, card_of(x.device)
-    rows, need_grad, precise = x_rows + y.shape[0], need_grad_x or need_grad_y, wants_fp32()
+    x_rows, width = x.shape
+    rows = x_rows + y.shape[0]
+    need_grad = need_grad_x or need_grad_y
+    precise = wants_fp32()
+    card = card_of(x.device)
     if isinstance(pairs, Labels) and rows > triton_labels.MOST_ROWS:
         pairs = pair_weights(x, y, *pairs, False, torch.float32)
 
     with launching_on(x.device):
         pairs, sums, classes = _survey(x, y, pairs)
         tile = choose_tile(rows, pairs, bandwidths is None, card)
-        padded_rows, padded_width = (
-            _round_up(rows, max(tile.own, tile.partners)),
-            _round_up(width, tile.columns),
-        )
-        blocks, splits = padded_rows // tile.own, choose_splits(tile, padded_rows, padded_width, card)
+        padded_rows = _round_up(rows, max(tile.own, tile.partners))
+        padded_width = _round_up(width, tile.columns)
+        blocks = padded_rows // tile.own
+        splits = choose_splits(tile, padded_rows, padded_width, card)
+
         halves = x.new_empty(padded_rows, 2, padded_width, dtype=torch.float16)
         row_stats = x.new_empty(padded_rows, 2, dtype=torch.float32)
         spreads = x.new_empty(padded_rows // ROWS, dtype=torch.float64)
-        centred, places = (halves, row_stats), (pairs.order, pairs.counted)
         centre_kernel[(padded_rows // ROWS,)](
-            x, y, *places, sums, *centred, spreads, x_rows, rows, width, padded_width, precise
+            x,
+            y,
+            pairs.order,
+            pairs.counted,
+            sums,
+            halves,
+            row_stats,
+            spreads,
+            x_rows,
+            rows,
+            width,
+            padded_width,
+            precise,
         )
 
         losses = spreads.new_empty(blocks * splits + 1)
         pulls = row_stats.new_empty(padded_rows, splits, padded_width) if need_grad else None
         pull_sums = spreads.new_empty(padded_rows, splits) if need_grad else None
         pairs_kernel[blocks, splits](
-            *(
-                *centred,
-                spreads,
-                pairs.coefficients,
-                pairs.group_starts,
-                pairs.group_ends,
-                bandwidths,
-                weights,
-            ),
-            *(losses, pulls, pull_sums, x_rows, rows, padded_rows // ROWS),
+            halves,
+            row_stats,
+            spreads,
+            pairs.coefficients,
+            pairs.group_starts,
+            pairs.group_ends,
+            bandwidths,
+            weights,
+            losses,
+            pulls,
+            pull_sums,
+            x_rows,
+            rows,
+            padded_rows // ROWS,
             0 if bandwidths is None else bandwidths.shape[0],
             padded_width,
             RANK=1 if pairs.coefficients is None else pairs.coefficients.shape[1],
@@ -74,9 +98,26 @@ def run(
         loss = row_stats.new_empty(())
         grad_x = row_stats.new_empty(x.shape) if need_grad_x else None
         grad_y = row_stats.new_empty(y.shape) if need_grad_y else None
-        finish_kernel[(blocks_of(rows, ROWS), blocks_of(width, COLUMNS)) if need_grad else (1,)](
-            *(*centred, *places, classes, losses, pulls, pull_sums, loss, grad_x, grad_y),
-            *(x_rows, rows, splits, blocks * splits, width, padded_width, pairs.unbiased),
+        grid = (blocks_of(rows, ROWS), blocks_of(width, COLUMNS)) if need_grad else (1,)
+        finish_kernel[grid](
+            halves,
+            row_stats,
+            pairs.order,
+            pairs.counted,
+            classes,
+            losses,
+            pulls,
+            pull_sums,
+            loss,
+            grad_x,
+            grad_y,
+            x_rows,
+            rows,
+            splits,
+            blocks * splits,
+            width,
+            padded_width,
+            pairs.unbiased,
         )
     return loss, grad_x, grad_y
 
@@ -84,13 +125,19 @@ def run(
 def _survey(
     x: Tensor, y: Tensor, pairs: PairWeights | Labels
 ) -> tuple[PairWeights, Tensor | None, Tensor | None]:
-    """The pair weights, the columns' partial sums, and parts of a number of classes to divide the loss by."""
-    (x_rows, width), rows = x.shape, x.shape[0] + y.shape[0]
-    labels: tuple[Tensor | None, ...] = (None, None)
-    classes, programs = None, PARTIAL_SUMS * blocks_of(width, COLUMNS)
+    """Returns the pair weights, partial sums of the columns, and partial counts of the shared classes.
+
+    The sums are None if the launch was skipped. The counts are None unless it sorted labels.
+    """
+    x_rows, width = x.shape
+    rows = x_rows + y.shape[0]
+    x_labels = y_labels = classes = None
+    programs = PARTIAL_SUMS * blocks_of(width, COLUMNS)
     if isinstance(pairs, Labels):
-        labels = pairs.x.long().contiguous(), pairs.y.long().contiguous()
-        coefficients, counted = x.new_empty(rows, 1, dtype=torch.float32), x.new_empty(rows, dtype=torch.bool)
+        x_labels = pairs.x.long().contiguous()
+        y_labels = pairs.y.long().contiguous()
+        coefficients = x.new_empty(rows, 1, dtype=torch.float32)
+        counted = x.new_empty(rows, dtype=torch.bool)
         order, starts, ends = (x.new_empty(rows, dtype=torch.int64) for _ in range(3))
         pairs = PairWeights(coefficients, counted, order, starts, ends)
         classes = x.new_empty(blocks_of(rows, triton_labels.BLOCK), dtype=torch.float64)
@@ -98,7 +145,22 @@ def _survey(
     elif rows * _round_up(width, COLUMNS) < _SURVEY_FROM_VALUES:
         return pairs, None, None
     sums = x.new_empty(PARTIAL_SUMS, width + 1, dtype=torch.float64)
-    survey_kernel[(programs,)](x, y, *labels, *pairs[:5], classes, sums, x_rows, rows, width)
+    survey_kernel[(programs,)](
+        x,
+        y,
+        x_labels,
+        y_labels,
+        pairs.coefficients,
+        pairs.counted,
+        pairs.order,
+        pairs.group_starts,
+        pairs.group_ends,
+        classes,
+        sums,
+        x_rows,
+        rows,
+        width,
+    )
     return pairs, sums, classes
 
 

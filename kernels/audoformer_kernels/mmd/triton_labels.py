@@ -1,4 +1,7 @@
-"""Sorts integer labels into groups, within one launch: a row's position is the number of rows before it."""
+"""Sorts integer labels into groups inside a Triton kernel, as `pair_weights` does in PyTorch.
+
+It is a rank sort: a row's position is the number of rows that must come before it.
+"""
 
 import triton
 import triton.language as tl
@@ -22,8 +25,8 @@ def labels_of(
 def _count(
     labels_ptr: tl.tensor, rows: int, labels: tl.tensor, own: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """How many of a side's rows have a lower label, the same label, and the same before row `own`."""
-    counts = tl.zeros([_BLOCK, _COMPARED], tl.int32)  # Three in one, of ten bits each.
+    """Counts a side's rows with a lower label, with the same label, and with it before row `own`."""
+    counts = tl.zeros([_BLOCK, _COMPARED], tl.int32)  # Each holds the three counts, in ten bits each.
     for first in range(0, rows, _COMPARED):
         others = (first + tl.arange(0, _COMPARED))[None, :]
         theirs = tl.load(labels_ptr + others, mask=others < rows, other=0)
@@ -46,7 +49,10 @@ def place_rows(
     x_rows: int,
     rows: int,
 ) -> tl.tensor:
-    """Writes a block's `PairWeights` for the sum over shared classes. Returns how many begin in it."""
+    """Writes the `PairWeights` of one block of rows, not yet divided by the number of shared classes.
+
+    Returns how many shared classes have their first row in this block.
+    """
     own = block * _BLOCK + tl.arange(0, _BLOCK)
     labels = labels_of(x_labels_ptr, y_labels_ptr, own, x_rows, rows)
     x_lower, x_count, x_earlier = _count(x_labels_ptr, x_rows, labels, own)

@@ -1,8 +1,9 @@
 """The Triton kernel that visits every pair of rows, for the loss and its gradient at once.
 
-With `P = -W k'`, the gradient is `4 (P Z - rowsum(P) z)`. A program owns a block of rows and every
-`splits`-th tile of their partners. It keeps its share of `P Z` in its own part of `pulls` rather than in
-registers, so one kernel serves any width, with no atomics and no distance computed twice.
+`W` holds the pairs' weights and `Z` the rows. With `P = -W k'`, whose entries are called pulls, the gradient
+is `4 (P Z - rowsum(P) z)`. A program takes a block of rows (`own`) and every `splits`-th tile of the rows
+that they are paired with (`partners`). It keeps its share of `P Z` in its part of the buffer `pulls` rather
+than in registers, so one kernel serves any width, with no atomics and no distance computed twice.
 """
 
 import triton
@@ -151,7 +152,7 @@ def _inner_products(
 
 @triton.jit
 def _row_sums(terms: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
-    """The two sides' terms nearly cancel, so only short runs are added in fp32."""
+    """Each row's sum in float64. The x and y terms nearly cancel, so only short runs are added in fp32."""
     if not PRECISE:
         terms = tl.sum(terms, axis=1, keep_dims=True)
     elif terms.shape[1] > 32:  # Most cards are too slow at float64 for every pair of a large tile.
@@ -169,6 +170,7 @@ def _add_pulls(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
+    """Adds `pulls @ partners` to the sums at `pull_ptrs`."""
     scale, unit = scales_into_fp16(tl.max(tl.abs(pulls), axis=1))
     high, low = split(pulls * scale[:, None])
     right = tl.arange(0, pulls.shape[1])[:, None] * (2 * padded_width) + tl.arange(0, COLUMNS)[None, :]
@@ -208,8 +210,12 @@ def pairs_kernel(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Fills `losses`, one a program and then the zoom, and `pulls` and `pull_sums` for each row and split."""
-    part, splits = tl.program_id(1), tl.num_programs(1)
+    """Writes each program's loss to `losses`, and each row's `pulls` and `pull_sums` for each split.
+
+    The last entry of `losses` passes the zoom on to `finish_kernel`.
+    """
+    part = tl.program_id(1)
+    splits = tl.num_programs(1)
     first_own = tl.program_id(0) * OWN
     own = first_own + tl.arange(0, OWN)
     own_ptr = halves_ptr + first_own.to(tl.int64) * (2 * padded_width)

@@ -1,7 +1,8 @@
 """The Triton kernels that run before and after the pairs: one pass over the rows each.
 
 `halves` is (padded rows, 2, padded width) fp16 and holds the centred rows in position order, zero where they
-are padding or not counted. `row_stats` is (padded rows, 2) fp32: the squared norm, and the halves' unit.
+are padding or not counted. `row_stats` is (padded rows, 2) fp32. For each row it holds the squared norm of
+`high + low`, and the row's unit: the power of two that multiplies `high + low` to give the centred row.
 """
 
 import triton
@@ -11,7 +12,9 @@ from ..triton_halves import scales_into_fp16, split
 from .triton_labels import BLOCK, labels_of, place_rows
 
 # Kernels take these as defaults, since Triton compares each global that they read at every launch.
-ROWS, COLUMNS, PARTIAL_SUMS = 16, 128, 32
+ROWS = 16
+COLUMNS = 128
+PARTIAL_SUMS = 32
 
 
 @triton.jit
@@ -95,11 +98,17 @@ def survey_kernel(
     COLUMNS: tl.constexpr = COLUMNS,
     PARTIAL_SUMS: tl.constexpr = PARTIAL_SUMS,
 ) -> None:
-    """Fills (partial sums, width + 1) `sums`, whose last column counts rows. Further programs sort labels."""
+    """Sums the columns and, if there are labels, sorts them.
+
+    The first programs fill `sums`, of shape (PARTIAL_SUMS, width + 1), whose last column counts the rows.
+    Each of the others sorts one block of labels.
+    """
     block = tl.program_id(0) - PARTIAL_SUMS * tl.cdiv(width, COLUMNS)
     if block < 0:
-        part, share = tl.program_id(0) % PARTIAL_SUMS, tl.cdiv(rows, PARTIAL_SUMS)
-        start, stop = part * share, tl.minimum((part + 1) * share, rows)
+        part = tl.program_id(0) % PARTIAL_SUMS
+        share = tl.cdiv(rows, PARTIAL_SUMS)
+        start = part * share
+        stop = tl.minimum((part + 1) * share, rows)
         columns = tl.program_id(0) // PARTIAL_SUMS * COLUMNS + tl.arange(0, COLUMNS)
         sums, count = _sum_rows(
             x_ptr,
@@ -191,7 +200,7 @@ def centre_kernel(
     COLUMNS: tl.constexpr = COLUMNS,
     PARTIAL_SUMS: tl.constexpr = PARTIAL_SUMS,
 ) -> None:
-    """Fills `halves`, `row_stats` and `spreads`, which add up to the mean squared distance.
+    """Fills `halves` and `row_stats`, and `spreads`, whose sum is the mean squared distance.
 
     Without `sums`, every program adds up the columns itself, which for few rows is cheaper than a launch.
     """
