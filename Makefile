@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-typer lint bench gpu-check
+.PHONY: install demo test test-typer test-triton lint bench gpu-check
 
 install: $(INSTALLED)
 
@@ -23,6 +23,11 @@ test: $(INSTALLED)
 test-typer: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/older typer==0.27.2
 	PYTHONPATH=$(VENV)/older $(BIN)/python -m pytest tests/cli/test_commands.py
+
+# The kernels' launches, under the oldest Triton that a supported torch comes with.
+test-triton: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/older-triton triton==3.6.0
+	PYTHONPATH=$(VENV)/older-triton $(BIN)/python -m pytest tests/kernels/test_triton_launcher.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,34 +1,32 @@
-"""The host's time in each op's Triton path, which needs no card: `python -m benchmarks.host_share`.
+"""Times the host's work in each op's Triton path, with no card: `python -m benchmarks.host_share`.
 
-The inputs are tiny and on the CPU. Triton handles each launch up to the driver's call, which is left out.
+The inputs are tiny and on the CPU. Each launch goes through Triton's launcher to a driver that does nothing.
 """
 
 import importlib
 import os
 
 import torch
-from triton.runtime.jit import JITFunction
 
 from benchmarks.harness.timing import in_turns
 from tests.kernels.calls import tiny_calls
-from tests.kernels.offline_compiler import pretend_card
+from tests.kernels.null_driver import pretend_card, run_with_null_driver
 
 
-def main() -> None:
+def time_calls() -> dict[str, float]:
     for op in ("mmd", "knn", "ema_norm", "augment"):
         importlib.import_module(f"audoformer_kernels.{op}.triton_backend")
-    os.environ["TRITON_INTERPRET"] = "1"  # too late to interpret those, but they now accept CPU tensors
+    # This makes the ops accept CPU tensors. Their kernels are defined by now, so none is interpreted.
+    os.environ["TRITON_INTERPRET"] = "1"
     pretend_card(86)
-    run = JITFunction.run
-    JITFunction.run = lambda *args, warmup, **kwargs: run(*args, warmup=True, **kwargs)
     torch.set_num_threads(1)
     device = torch.device("cpu")
     calls = tiny_calls(device, "triton")
     for call in calls.values():
         call()  # compiles
-    for name, seconds in in_turns(calls, device).items():
-        print(f"{name:<28}{seconds * 1e6:5.0f} microseconds")
+    return in_turns(calls, device)
 
 
 if __name__ == "__main__":
-    main()
+    for name, seconds in run_with_null_driver(time_calls).items():
+        print(f"{name:<28}{seconds * 1e6:5.0f} microseconds")
