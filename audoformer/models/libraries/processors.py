@@ -30,6 +30,8 @@ def preprocessing_of(processor: Any, channels: int = 3) -> Preprocessing:
     shape = shapes.pop()[1:]
     size = max(shape)
     mean, std = (tuple(round(float(value), 7) for value in part) for part in normalisation(transform))
+
+    # Processors differ in which of their lengths is the resize, so each one is tried.
     lengths = [length for length in dict(config.get("size") or {}).values() if isinstance(length, int)]
     crop_pct = config.get("crop_pct") or 1
     sides = {size, *lengths, *(int(length / crop_pct) for length in lengths)}
@@ -45,24 +47,23 @@ def preprocessing_of(processor: Any, channels: int = 3) -> Preprocessing:
 def processor_for(preprocessing: Preprocessing, original: Mapping[str, Any] | None) -> Any:
     """The processor to export: the `original` one if it still gives the same pixels, or else a new one."""
     statistics = {"image_mean": preprocessing.mean, "image_std": preprocessing.std, "do_normalize": True}
-    size = {"height": preprocessing.image_size, "width": preprocessing.image_size}
-    plain = statistics | {
-        "image_processor_type": "BitImageProcessor",
-        "size": {"shortest_edge": preprocessing.side}
-        if preprocessing.keep_aspect
-        else {"height": preprocessing.side, "width": preprocessing.side},
-        "resample": Image.Resampling[preprocessing.interpolation.upper()].value,
-        "crop_size": size,
-        "do_convert_rgb": len(preprocessing.mean) == 3,
-    }
     if original:
-        for config in (original, {**original, **statistics}):
-            processor = processor_named(config)
+        for candidate in (original, {**original, **statistics}):
+            processor = processor_named(candidate)
             if _gives_the_pixels_of(preprocessing, processor):
                 return processor
     if preprocessing.library:
         raise InputError("No processor of `transformers` gives this model's pixels. Export it as ONNX.")
-    return processor_named(plain)
+    side = preprocessing.side
+    # BiT's processor can do any plain resize and crop.
+    config = {
+        "image_processor_type": "BitImageProcessor",
+        "size": {"shortest_edge": side} if preprocessing.keep_aspect else {"height": side, "width": side},
+        "resample": Image.Resampling[preprocessing.interpolation.upper()].value,
+        "crop_size": {"height": preprocessing.image_size, "width": preprocessing.image_size},
+        "do_convert_rgb": len(preprocessing.mean) == 3,
+    }
+    return processor_named(config | statistics)
 
 
 def default_processor(config: Any) -> Any:
@@ -95,11 +96,11 @@ def config_of(processor: Any) -> dict[str, Any]:
 
 def _gives_the_pixels_of(preprocessing: Preprocessing, processor: Any) -> bool:
     transform = transform_by(processor, len(preprocessing.mean))
+    tolerance = _TOLERANCE / (255 * min(preprocessing.std))
     for picture in _probe_pictures():
-        ours, theirs = preprocessing.model_input(picture), transform(picture)
-        if ours.shape != theirs.shape or np.abs(ours - theirs).max() > _TOLERANCE / (
-            255 * min(preprocessing.std)
-        ):
+        ours = preprocessing.model_input(picture)
+        theirs = transform(picture)
+        if ours.shape != theirs.shape or np.abs(ours - theirs).max() > tolerance:
             return False
     return True
 

@@ -103,7 +103,7 @@ def test_a_vit_that_takes_any_size_gets_its_stated_one(tmp_path, form, images, t
     audoformer.export(run, tmp_path / "back.pth.tar")
     module.load_state_dict(torch.load(tmp_path / "back.pth.tar"))
     assert_close(by_us(run, images), by_timm(module, images, None))
-    assert "data:image/png" in audoformer.report(run, quiet=True).read_text()
+    assert "<h2>Attention</h2>" in audoformer.report(run, quiet=True).read_text()
 
 
 @pytest.mark.parametrize(
