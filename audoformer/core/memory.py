@@ -1,4 +1,4 @@
-"""A bounded, even sample of all the images met so far, and a head that still suits them."""
+"""A bounded random sample of all the images met so far, and a change to the head that spares them."""
 
 from typing import NamedTuple
 
@@ -6,70 +6,99 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from audoformer.core.evidence import Evidence
+from audoformer.core.evidence import NO_LABEL, Evidence
 from audoformer.core.head import HeadUpdate
 from audoformer.errors import InputError
 from audoformer_kernels import knn_search
 
 _LEAST_ROWS = 2048  # past this, more rows hardly change the head
 _ROWS_A_CLASS = 10  # with many classes, what each needs to form a cluster
+_RIDGE = 1e-3
 
 
 def capacity(classes: int) -> int:
+    """How many rows a memory keeps."""
     return max(_LEAST_ROWS, _ROWS_A_CLASS * classes)
 
 
 class Memory(NamedTuple):
-    """Reservoir sampling: each row draws a key and the lowest stay, however they were batched or sorted."""
+    """A reservoir sample: each row draws a random key, and the rows with the lowest keys are kept.
+
+    So every image has the same chance, however the images were batched or sorted.
+    """
 
     evidence: Evidence
     keys: Tensor
-    """Below 0 for a row that has a true label."""
+    """Below 0 for a row that has a true label, so that those are kept first."""
     seen: int
+    """How many images have been met in all."""
 
     def lowest(self, count: int) -> Tensor:
+        """The `count` rows with the lowest keys, in their own order."""
         return self.keys.topk(min(count, len(self.keys)), largest=False).indices.sort().values
 
     def bounded(self) -> "Memory":
-        """A copy, so the caller may overwrite its arrays."""
+        """A copy that holds at most `capacity` rows."""
         rows = self.lowest(capacity(self.evidence.logits.shape[1]))
         return Memory(self.evidence.rows(rows), self.keys[rows], self.seen)
 
 
 def joined(earlier: Memory | None, batch: Evidence, seed: int) -> Memory:
-    """The `earlier` rows and then the `batch`, which alone is not copied."""
-    seen, device = earlier.seen if earlier else 0, batch.labels.device
-    drawn = torch.rand(len(batch.labels), generator=torch.Generator().manual_seed(hash((seed, seen))))
-    keys = drawn.to(device) - (batch.labels >= 0).float()
+    """The `earlier` rows followed by the `batch`. Without earlier rows, the batch is not copied."""
+    seen = earlier.seen if earlier else 0
+    device = batch.labels.device
+    generator = torch.Generator().manual_seed(hash((seed, seen)))
+    keys = torch.rand(len(batch.labels), generator=generator).to(device)
+    keys -= (batch.labels != NO_LABEL).float()
     if earlier is None:
         return Memory(batch, keys, len(keys))
-    parts = []
+
+    parts = {}
     for name, old, new in zip(Evidence._fields, earlier.evidence, batch, strict=True):
-        had, have = ("none" if part is None else f"{part[0].numel():,} columns" for part in (old, new))
-        if had != have:
-            raise InputError(f"`{name}`: the earlier images had {had}, and these have {have}.")
-        parts.append(None if old is None or new is None else torch.cat([old.to(device), new]))
-    return Memory(Evidence._make(parts), torch.cat([earlier.keys.to(device), keys]), seen + len(keys))
+        if _width(old) != _width(new):
+            raise InputError(f"`{name}`: the earlier images had {_width(old)}, and these have {_width(new)}.")
+        if old is not None and new is not None:
+            parts[name] = torch.cat([old.to(device), new])
+    return Memory(Evidence(**parts), torch.cat([earlier.keys.to(device), keys]), seen + len(keys))
 
 
-def sparing(head: HeadUpdate, now: Evidence, earlier: Evidence, wanted: Tensor) -> HeadUpdate:
-    """The update that is nearest to `head` on the images of `now`, and to none on unlike `earlier` ones.
+def _width(part: Tensor | None) -> str:
+    return "none" if part is None else f"{part[0].numel():,} columns"
 
-    Earlier images that are like the new ones should change with them, unless they have a true label. Classes
-    that are not `wanted` are given up for all images.
+
+def limit_forgetting(head: HeadUpdate, now: Evidence, earlier: Evidence, wanted: Tensor) -> HeadUpdate:
+    """Correct `head` so that it changes the logits of the `earlier` images as little as it can.
+
+    The result is a least-squares compromise: near to `head` on the images of `now`, and near to no change on
+    the protected earlier ones. An earlier image is protected if it has a true label or is unlike the new
+    images. `wanted` marks the classes that are still in use; a class that is given up is given up for all
+    images. `Sample.gain_held_back` says what the correction costs.
     """
     mean = now.embeddings.mean(dim=0)
-    new, old = now.embeddings - mean, earlier.embeddings.to(mean.device) - mean
-    usual = knn_search(new, new, 1, exclude=torch.arange(len(new), device=new.device))[0].flatten()
-    usual = usual.sort().values[len(new) // 10]
-    count = len(old)
-    old = old[(knn_search(old, new, 1)[0][:, 0] < usual) | (earlier.labels.to(mean.device) >= 0)]
-    if not len(old):
+    earlier = earlier.map(lambda part: part.to(mean.device))
+    new = now.embeddings - mean
+    old = earlier.embeddings - mean
+    protected = _are_unlike(old, new) | (earlier.labels >= 0)
+    if not protected.any():
         return head
-    reached, unit = (old + mean) @ head.weight + head.bias, new.square().mean().sqrt() + 1e-12
-    new, old = (F.pad(rows / unit, (0, 1), value=1.0) for rows in (new, old))
-    moments = new.T @ new / len(new) + old.T @ old / count
-    moments += 1e-3 * moments.diagonal().mean() * torch.eye(len(moments), device=mean.device)
-    correction = torch.linalg.solve(moments, old.T @ reached / count) * wanted
+    unwanted_change = earlier.embeddings[protected] @ head.weight + head.bias
+
+    # Ridge regression of that change, and of 0 on the new images. The last column stands for the bias.
+    unit = new.square().mean().sqrt() + 1e-12
+    new_rows = F.pad(new / unit, (0, 1), value=1.0)
+    old_rows = F.pad(old[protected] / unit, (0, 1), value=1.0)
+    moments = new_rows.T @ new_rows / len(new) + old_rows.T @ old_rows / len(old)
+    moments += _RIDGE * moments.diagonal().mean() * torch.eye(len(moments), device=mean.device)
+    correction = torch.linalg.solve(moments, old_rows.T @ unwanted_change / len(old)) * wanted
+
     weight = correction[:-1] / unit
-    return HeadUpdate(head.weight - weight, head.bias - correction[-1] + mean @ weight, head.scale)
+    bias = correction[-1] - mean @ weight
+    return HeadUpdate(head.weight - weight, head.bias - bias, head.scale)
+
+
+def _are_unlike(old: Tensor, new: Tensor) -> Tensor:
+    """Which `old` rows are further from every `new` row than nine in ten new rows are from each other."""
+    own_rows = torch.arange(len(new), device=new.device)
+    among_new, _ = knn_search(new, new, 1, exclude=own_rows)
+    to_new, _ = knn_search(old, new, 1)
+    return to_new[:, 0] < among_new[:, 0].sort().values[len(new) // 10]

@@ -1,6 +1,7 @@
-"""Do a model and its guide mean the same classes by their columns?
+"""Checks that the columns of the logits mean the classes that they are named for.
 
-The labelling trusts logits that follow the graph, and those under the wrong names follow it just as well.
+The labelling trusts logits that agree with the neighbour graph. Logits whose columns are in the wrong order
+agree with it just as well, so they have to be caught beforehand.
 """
 
 from collections import Counter, defaultdict
@@ -14,39 +15,66 @@ from audoformer.core.features import standardised
 from audoformer.core.judge import effective_classes
 
 _LEAST_SUPPORT = 1 / 3
-_DEBIASING = 0.9  # of each class's mean logit; the rest still tells of a target that has one class
-
-
-def support_for_names(logits: Tensor, guide_logits: Tensor) -> float:
-    """The model's support for the guide's groups under their own names, over that under its favourites."""
-    names, groups, sizes = guide_logits.argmax(dim=1).unique(return_inverse=True, return_counts=True)
-    support = group_means(standardised(logits - _DEBIASING * logits.mean(dim=0)), groups) * sizes[:, None]
-    return float(support.gather(1, names[:, None]).sum() / support.amax(dim=1).sum().clamp(min=1e-12))
+_DEBIASING = 0.9  # the share of each class's mean logit that is removed; the rest tells of a one-class target
+_CLEAR_LEAD = 2  # the guide must get more than this many labelled images right beyond the model's count
+_CLEARLY_UNSURE = 2.5  # standard errors
 
 
 def trusted_guide_logits(evidence: Evidence) -> Tensor | None:
-    """None if the model contradicts the guide's names, unless the true labels side with the guide."""
-    _, logits, labels, _, named = evidence
-    if named is None:
+    """The guide's logits, or None if the model contradicts them and the true labels do not back them."""
+    if evidence.guide_logits is None:
         return None
-    model_right, guide_right = ((part.argmax(dim=1) == labels).sum() for part in (logits, named))
-    # Where the guide sees one class, the model's bias cannot be told from its support, so less is asked.
-    least = _LEAST_SUPPORT * (1 - 1 / effective_classes(named.argmax(dim=1).bincount()))
-    return named if guide_right > model_right + 2 or support_for_names(logits, named) > least else None
+    by_guide = evidence.guide_logits.argmax(dim=1)
+    model_right = (evidence.logits.argmax(dim=1) == evidence.labels).sum()
+    guide_right = (by_guide == evidence.labels).sum()
+    if guide_right > model_right + _CLEAR_LEAD:
+        return evidence.guide_logits
+    # Where the guide sees one class, the model's bias cannot be told from its support, so less is required.
+    required = _LEAST_SUPPORT * (1 - 1 / effective_classes(by_guide.bincount()))
+    return evidence.guide_logits if _support_for(by_guide, evidence.logits) > required else None
+
+
+def _support_for(by_guide: Tensor, logits: Tensor) -> float:
+    """How far the model's `logits` back the guide's classes: 1 at most, and about 0 for shuffled names.
+
+    The images are grouped by the guide's class. This is the model's score for each group's own class, as a
+    share of its score for the class that it likes best for that group.
+    """
+    classes, groups, sizes = by_guide.unique(return_inverse=True, return_counts=True)
+    debiased = standardised(logits - _DEBIASING * logits.mean(dim=0))
+    scores = group_means(debiased, groups) * sizes[:, None]
+    for_own_class = scores.gather(1, classes[:, None]).sum()
+    return float(for_own_class / scores.amax(dim=1).sum().clamp(min=1e-12))
 
 
 def exchanged_columns(logits: Tensor, labels: Tensor) -> Tensor | None:
-    """The order that undoes an exchange of classes, if the true labels show one plainly."""
-    rows, truths = (labels >= 0).nonzero()[:, 0], defaultdict[int, Counter[int]](Counter)
-    for predicted, label in zip(logits[rows].argmax(dim=1).tolist(), labels[rows].tolist(), strict=True):
+    """The order of columns that undoes an exchange of classes, if the true labels plainly show one."""
+    labelled = labels >= 0
+    predictions = logits[labelled].argmax(dim=1)
+    truths: defaultdict[int, Counter[int]] = defaultdict(Counter)
+    for predicted, label in zip(predictions.tolist(), labels[labelled].tolist(), strict=True):
         truths[predicted][label] += 1
-    moves = {
-        column: counts.most_common(1)[0][0]
-        for column, counts in truths.items()
-        if counts.most_common(1)[0][1] >= 2 and not counts[column]
-    }
-    if not moves or set(moves) != set(moves.values()):
+
+    # A column means another class if it is never right, and repeatedly stands for that class.
+    meanings = {}
+    for column, counts in truths.items():
+        commonest, count = counts.most_common(1)[0]
+        if count >= 2 and counts[column] == 0:
+            meanings[column] = commonest
+    is_exchange = bool(meanings) and set(meanings) == set(meanings.values())
+    if not is_exchange or _are_borderline(logits, labelled):
         return None
     order = torch.arange(logits.shape[1])
-    order[list(moves.values())] = torch.tensor(list(moves))
+    order[list(meanings.values())] = torch.tensor(list(meanings))
     return order.to(logits.device)
+
+
+def _are_borderline(logits: Tensor, chosen: Tensor) -> bool:
+    """Whether the model is clearly less sure of the `chosen` rows than of a random sample (a rank test).
+
+    That is so if a user has labelled only its mistakes, which look like an exchange of classes too.
+    """
+    first, second = logits.topk(2).values.unbind(dim=1)
+    quantiles = ((first - second).argsort().argsort() + 0.5) / len(logits)
+    standard_error = (12 * chosen.sum()).rsqrt()
+    return bool(quantiles[chosen].mean() < 0.5 - _CLEARLY_UNSURE * standard_error)

@@ -206,7 +206,7 @@ class AdaptationStage(Stage):
             verdict = verdict._replace(reasons=[*verdict.reasons, result.reason])
         head = fit.head
         if (earlier := self._earlier_images(evidence)) and not verdict.is_harmful:
-            head = memory.sparing(head, fit.sample.evidence, earlier.evidence, fit.sample.inputs.prior > 0)
+            head = memory.limit_forgetting(head, fit.sample.evidence, earlier.evidence, fit.sample.inputs.prior > 0)
             spared = fit.sample.verdict_on(head.apply(evidence.embeddings, evidence.logits))
             verdict = max(verdict, spared, key=lambda one: one.rank)
         if verdict.is_harmful:

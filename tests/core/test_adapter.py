@@ -80,6 +80,21 @@ def test_it_works_in_fp32_on_half_inputs_and_under_autocast(dtype):
     assert torch.equal(probs, Adapter().fit(*rows).predict_proba(*rows))
 
 
+def test_the_callers_default_dtype_and_device_make_no_difference(fitted):
+    rows = TASK.embeddings, TASK.logits
+    expected = [fitted.probabilities_, fitted.predict_proba(*rows), fitted.predict(*rows), fitted.suggest(5)]
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"), torch.autocast("cpu", torch.bfloat16):
+            adapter = pickle.loads(pickle.dumps(Adapter(unknown=True).partial_fit(**ALL)))
+            found = [adapter.probabilities_, adapter.predict_proba(*rows), adapter.predict(*rows)]
+            found.append(adapter.suggest(5))
+            assert torch.ones(1).is_meta and torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert all(map(torch.equal, found, expected))
+
+
 def test_inputs_and_the_global_generator_are_left_alone():
     given, state = {name: part.clone() for name, part in ALL.items()}, torch.get_rng_state()
     Adapter(unknown=True).fit(**given).predict(given["embeddings"], given["logits"])
@@ -134,9 +149,12 @@ def test_stated_shares_may_be_counts():
         ({"logits": TASK.logits.index_fill(0, torch.tensor(7), torch.nan)}, "`logits` has a NaN.* row 7"),
         ({"guide_embeddings": TASK.guide_embeddings * torch.inf}, "`guide_embeddings` has a NaN"),
         ({"guide_logits": TASK.guide_logits[:, :4]}, "`guide_logits` has 4 classes"),
+        ({"logits": TASK.logits.softmax(dim=1)}, "`logits` holds probabilities"),
+        ({"logits": TASK.logits.softmax(dim=1).round(decimals=2)}, "`logits` holds probabilities"),
+        ({"guide_logits": 100 * TASK.guide_logits.softmax(dim=1)}, "`guide_logits` holds probabilities"),
         ({"labels": FEW[:12]}, "Use -1 for no label"),
         ({"labels": FEW + 1}, "row 4 has 5"),
-        ({"labels": FEW - 1}, "row 12 has -2"),
+        ({"labels": FEW - 2}, "row 12 has -3"),
         ({"labels": FEW + 0.5}, "whole numbers"),
         ({"labels": ["mug"] * 200}, "not an array of numbers"),
     ],
@@ -163,6 +181,14 @@ def test_bad_input_is_named(change, message):
 def test_a_bad_parameter_is_named(params):
     with pytest.raises(InputError, match=next(iter(params))):
         Adapter(**params).fit(**ALL)
+
+
+def test_the_logarithms_of_probabilities_serve_as_logits():
+    rows, logs = (TASK.embeddings, TASK.logits), (TASK.embeddings, TASK.logits.log_softmax(dim=1))
+    adapter = Adapter().fit(*rows)
+    assert accuracy(Adapter().fit(*logs).predict(*logs), adapter.predict(*rows)) > 0.95
+    with pytest.raises(InputError, match="holds probabilities"):
+        adapter.predict(TASK.embeddings, TASK.logits.softmax(dim=1))
 
 
 def test_new_rows_must_be_as_wide_as_the_fitted_ones(fitted):

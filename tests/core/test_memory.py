@@ -69,7 +69,7 @@ def test_an_update_spares_earlier_images_of_another_kind_and_labelled_ones():
     head, zero = HeadUpdate(weight[:24, :2], torch.zeros(2)), torch.zeros(300, 2)
 
     def share_left(earlier, rows):
-        spared = memory.sparing(head, unlabelled(now), earlier, torch.ones(2, dtype=torch.bool))
+        spared = memory.limit_forgetting(head, unlabelled(now), earlier, torch.ones(2, dtype=torch.bool))
         return float(spared.apply(rows, zero).norm() / head.apply(rows, zero).norm())
 
     assert share_left(unlabelled(unlike), unlike) < 0.05 and share_left(unlabelled(unlike), now) > 0.95

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from audoformer import Adapter
-from audoformer.core.unknown import unknown_scores
+from audoformer.core.unknown import cautious
 from tests.core.seen_by import accuracy, real, target
 
 
@@ -49,4 +49,4 @@ def test_a_real_target_with_no_unknown_images_loses_at_most_a_point(name):
 @pytest.mark.parametrize(("odd", "rejected"), [(5, 1), (30, 30)])
 def test_a_few_odd_images_must_stand_out_plainly(odd, rejected):
     logits = torch.tensor([4.0] + [0.5] * (odd - 1) + [-3.0] * (100 - odd))
-    assert (unknown_scores(logits) > 0.5).sum() == rejected
+    assert (cautious(logits) > 0).sum() == rejected
