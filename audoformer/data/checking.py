@@ -18,7 +18,7 @@ from audoformer.data.datasets import DatasetItem, pixel_digest
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.single_image import ImageInfo, ReadImage, SingleImageReader
 from audoformer.data.sources import File, Member, Source
-from audoformer.data.workers import read_ahead
+from audoformer.data.workers import read_images
 from audoformer.errors import InputError, some_of
 from audoformer.reporting import Reporter
 from audoformer.runtime.processes import ALONE, Processes
@@ -69,23 +69,20 @@ class ImageChecker:
         groups = self._in_stored_order() if as_listed else self._grouped_by_size()
         if ahead:
             ahead = max(ahead, _BLOCK)  # so that the workers go on while a group is sorted and used
-        count = len(self.own_rows)
-        results = read_ahead(
-            reader, self._sources, chain.from_iterable(groups), count, reader.buffer_bytes, ahead
-        )
+        rows = list(chain.from_iterable(groups))
+        results = read_images(reader, self._sources, rows, ahead)
         # Images have a limit of their own here, which is above that of Pillow's warning.
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
             closing(results),
         ):
-            tracked = self._reporter.track(results, "Reading images", count)
+            tracked = self._reporter.track(results, "Reading images", len(rows))
             for group in groups:
                 good = []
-                for row, info, buffer in islice(tracked, len(group)):
-                    self._infos[row] = info
-                    if info.problem is None:
-                        data = np.array(buffer[: info.data_bytes], copy=len(group) > 1)
-                        good.append(ReadImage(row, self._sources[row], info, data))
+                for image in islice(tracked, len(group)):
+                    self._infos[image.row] = image.info
+                    if image.info.problem is None:
+                        good.append(image._replace(data=image.data.copy()) if len(group) > 1 else image)
                     else:
                         self.found_bad = True
                 yield from sorted(good, key=lambda image: image.info.content)

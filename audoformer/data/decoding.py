@@ -1,6 +1,7 @@
 """Decode a file into the picture that a viewer shows, in bounded memory."""
 
 import ctypes
+import io
 import re
 import threading
 from collections.abc import Iterator
@@ -56,10 +57,12 @@ def opened(source: Source) -> Iterator[Image.Image]:
 
     Most files are not decoded until their pixels are asked for.
     """
-    if not isinstance(source, File):
-        yield source.picture()
+    loaded = content_of(source) if isinstance(source, File) else source.load()
+    if isinstance(loaded, Image.Image):
+        yield loaded
         return
-    with content_of(source) as content, decoded(content) as picture:
+    content = io.BytesIO(loaded) if isinstance(loaded, bytes) else loaded
+    with content, decoded(content) as picture:
         yield picture
 
 

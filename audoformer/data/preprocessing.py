@@ -15,12 +15,14 @@ from audoformer.errors import InputError
 
 # A strip that is longer than this many times its width is trimmed first, or it would resize to gigabytes.
 _MAX_ASPECT = 32
-# Above this many pixels, a picture is not copied whole on its way to the square.
+# Above this many pixels, a picture is resized in strips, so that it is never copied whole.
 _LARGE = 2**22
 
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """The steps from a picture to one model's input."""
+
     image_size: int
     """The side of the input, or the longer one of a rectangle."""
     mean: tuple[float, ...]
@@ -38,7 +40,9 @@ class Preprocessing:
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
-        height, width = (self.library and library_transforms.rectangle(self.library)) or [self.image_size] * 2
+        """The channels, the height and the width."""
+        rectangle = library_transforms.rectangle(self.library) if self.library else None
+        height, width = rectangle or (self.image_size, self.image_size)
         return len(self.mean), height, width
 
     @property
@@ -56,10 +60,12 @@ class Preprocessing:
 
     @property
     def side(self) -> int:
+        """The side of the resized image, which the input is cropped from."""
         return self.resize_to or self.image_size * 8 // 7
 
     @property
     def margin(self) -> int:
+        """By how many pixels a random crop can move."""
         return self.side - self.image_size
 
     @property
@@ -75,19 +81,20 @@ class Preprocessing:
         elif self.keep_aspect:
             resize = f"resized to {self.side} on the shorter side and cropped to {width} x {height}"
         else:
-            cropped = f" and cropped to {width} x {height}" * bool(self.margin)
-            resize = f"squashed to {self.side} x {self.side}{cropped}"
+            resize = f"squashed to {self.side} x {self.side}"
+            if self.margin:
+                resize += f" and cropped to {width} x {height}"
         mean, std = (",".join(f"{value:.4g}" for value in part) for part in (self.mean, self.std))
         return f"{resize}, with mean {mean} and std {std}"
 
     def by_library(self, name: str, config: Mapping[str, Any], shape: Sequence[int]) -> "Preprocessing":
-        """`shape` is the height and the width that it gives."""
+        """A copy that leaves the resizing to a library's transform, which gives this height and width."""
         rectangle = {"rectangle": list(shape)} if shape[0] != shape[1] else {}
         library = json.dumps({"name": name, "config": config} | rectangle)
         return replace(self, image_size=max(shape), resize_to=max(shape), keep_aspect=False, library=library)
 
     def at_shape(self, size: int | Sequence[int]) -> "Preprocessing":
-        """At a side, or at a height and a width. A rectangle is resized and cropped as timm does it."""
+        """A copy for one side, or for a height and a width. A rectangle is resized as timm does it."""
         height, width = (size, size) if isinstance(size, int) else size
         if height == width:
             return self.at_size(height)
@@ -97,7 +104,7 @@ class Preprocessing:
         return self.by_library("timm", config, (height, width))
 
     def resizing(self, resize: str | None, round_crop: bool = True) -> "Preprocessing":
-        """As --resize asks: "squash" keeps the whole picture, and "crop" its proportions."""
+        """A copy that obeys --resize: "squash" keeps the whole picture, and "crop" its proportions."""
         if resize is None or (resize == "crop" and self.keep_aspect):
             return self
         if self.library and json.loads(self.library)["name"] != "timm":
@@ -111,7 +118,7 @@ class Preprocessing:
         return how.at_shape(self.input_shape[1:])
 
     def with_channels(self, channels: int) -> "Preprocessing":
-        """A grey model takes the mean of a colour model's statistics, as timm gives it."""
+        """A copy for so many channels. A grey model takes the mean of the colours' statistics."""
         if channels not in (1, 3):
             raise InputError(f"it takes {channels} channels, and pictures have one or three.")
         mean, std = (
@@ -122,11 +129,12 @@ class Preprocessing:
     def stating(
         self, mean: Sequence[float] | None = None, std: Sequence[float] | None = None
     ) -> "Preprocessing":
-        """With those of the two that are given."""
+        """A copy with this `mean` and this `std`. One that is None stays as it is."""
         stated = replace(self, mean=tuple(mean or self.mean), std=tuple(std or self.std))
         return stated.with_channels(len(self.mean))
 
     def at_size(self, image_size: int) -> "Preprocessing":
+        """A copy for another --image-size, with a margin in proportion."""
         if image_size != self.image_size and not self.is_square:
             _, height, width = self.input_shape
             raise InputError(
@@ -136,27 +144,30 @@ class Preprocessing:
         return replace(self, image_size=image_size, resize_to=side)
 
     def resized(self, image: Image.Image) -> np.ndarray:
-        """The picture as [side, side, 3] bytes, whose centre crop is what evaluation sees."""
+        """The image as [side, side, 3] bytes. Training crops it at random, and evaluation at its centre."""
         resample = Image.Resampling[self.interpolation.upper()]
         if self.library:
-            image = Image.fromarray(
-                library_transforms.as_bytes(self.library, len(self.mean))(as_shown(image))
-            )
+            transform = library_transforms.as_bytes(self.library, len(self.mean))
+            image = Image.fromarray(transform(as_shown(image)))
+
         width, height = shown_size(image)
-        shorter = min(width, height)
-        ends = [max(length - _MAX_ASPECT * shorter, 0) // 2 * self.keep_aspect for length in (width, height)]
-        lengths = self.resized_lengths(width - 2 * ends[0], height - 2 * ends[1])
-        if width * height > _LARGE and width > lengths[0] and not any(ends):
-            image = narrowed(image, lengths[0], resample)
+        longest = _MAX_ASPECT * min(width, height)
+        if self.keep_aspect and max(width, height) > longest + 1:
+            trim_x = max(width - longest, 0) // 2
+            trim_y = max(height - longest, 0) // 2
+            image = as_shown(image).crop((trim_x, trim_y, width - trim_x, height - trim_y))
+            new_width, new_height = self.resized_lengths(*image.size)
         else:
-            image = as_shown(image)
-        if any(ends):
-            image = image.crop((ends[0], ends[1], width - ends[0], height - ends[1]))
+            new_width, new_height = self.resized_lengths(width, height)
+            is_large = width * height > _LARGE and width > new_width
+            image = narrowed(image, new_width, resample) if is_large else as_shown(image)
+
         if len(self.mean) == 1:
             image = image.convert("L")
-        left, top = (self.crop_start(length) - self.margin // 2 for length in lengths)
-        square = image.resize(lengths, resample).crop((left, top, left + self.side, top + self.side))
-        return np.array(square.convert("RGB"))
+        image = image.resize((new_width, new_height), resample)
+        left = self.cut_start(new_width)
+        top = self.cut_start(new_height)
+        return np.array(image.crop((left, top, left + self.side, top + self.side)).convert("RGB"))
 
     def resized_lengths(self, width: int, height: int) -> tuple[int, int]:
         """What a picture is resized to, before the square is cut from its centre."""
@@ -164,12 +175,17 @@ class Preprocessing:
             return self.side, self.side
         return self.side * width // min(width, height), self.side * height // min(width, height)
 
+    def cut_start(self, length: int) -> int:
+        """Where the `side` pixels that are kept start, along a resized side of this `length`."""
+        return self.crop_start(length) - self.margin // 2
+
     def crop_start(self, length: int) -> int:
+        """Where the centre crop starts, along a resized side of this `length`."""
         spare = length - self.image_size
         return round(spare / 2) if self.round_crop else spare // 2
 
     def model_input(self, image: Image.Image) -> np.ndarray:
-        """What the loaders give for the picture in evaluation: [channels, height, width]."""
+        """The picture's normalised centre crop, as [channels, height, width]."""
         centre = slice(self.margin // 2, self.margin // 2 + self.image_size)
         pixels = self.resized(image)[centre, centre, : len(self.mean)][self.window] / 255
         return ((pixels - self.mean) / self.std).transpose(2, 0, 1).astype(np.float32, order="C")

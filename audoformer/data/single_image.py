@@ -1,6 +1,7 @@
 """Read one image: hash it, check it, decode it and resize it, all from one reading of its file."""
 
 import hashlib
+import io
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -119,7 +120,10 @@ class SingleImageReader:
         return info
 
     def _read_item(self, item: Item, buffer: np.ndarray, info: ImageInfo) -> None:
-        image = item.picture()
+        image = item.load()
+        if isinstance(image, bytes):
+            self._read_file(io.BytesIO(image), buffer, info)
+            return
         if self.item_digest:
             info.digest = info.content = self.item_digest(image)
         info.pixel_count = image.width * image.height

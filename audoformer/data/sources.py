@@ -1,6 +1,7 @@
 """Where an image comes from: a file, a member of an archive, or an item of a `Dataset`."""
 
 import io
+import stat
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Protocol
@@ -46,7 +47,13 @@ class Fetched(Member):
 
 
 class Item(Protocol):
-    def picture(self) -> Image.Image: ...
+    """An image that the caller holds in memory, or makes on demand."""
+
+    pixel_count: int
+    """Its width times its height, or 0 until it has been read."""
+
+    def load(self) -> Image.Image | bytes:
+        """The image, or the bytes of its file."""
 
 
 File = Path | Member
@@ -55,11 +62,16 @@ Content = io.BufferedReader | io.BytesIO
 
 
 def problem_in(error: Exception) -> str:
+    """A short reason, to put after a bad file's name."""
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
 def content_of(file: File) -> Content:
-    """Read in one go, unless it is so large that its header should be seen first."""
-    if isinstance(file, Path) and file.stat().st_size > _READ_WHOLE:
-        return file.open("rb")
+    """The file's bytes. A large file is only opened, so that its header can be seen first."""
+    if isinstance(file, Path):
+        status = file.stat()
+        if not stat.S_ISREG(status.st_mode):  # reading a named pipe would wait for ever
+            raise ValueError("not a regular file")
+        if status.st_size > _READ_WHOLE:
+            return file.open("rb")
     return io.BytesIO(file.read_bytes())

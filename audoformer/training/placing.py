@@ -28,7 +28,7 @@ def open_feed(
     model.to(device)
     backbone.reference = settings.reference
     backbone.grad_checkpoint = settings.grad_checkpoint
-    if not settings.reference:
+    if runs_adm and not settings.reference:  # only the ADM's capture of attention uses this op
         with reporter.relaying_warnings():
             ema_norm.resolve_backend(device)
     backbone.train_last(settings.train_blocks)

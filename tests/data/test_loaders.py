@@ -214,7 +214,7 @@ def test_larger_pictures_in_a_dataset_get_fewer_workers(monkeypatch):
     monkeypatch.setattr(decoding, "BYTES_AT_ONCE", 100_000)
     for side, count in ((10, 2), (100, 1)):
         images = image_set([Image.new("RGB", (10, 10)), Image.new("RGB", (side, side))])
-        assert workers._workers_for(images.sources, 1000, 64) == (count, True)
+        assert workers._workers_for(images.sources, 1000) == (count, True)
 
 
 def test_auto_holds_what_fits_and_streams_the_rest(target_images):

@@ -1,6 +1,8 @@
 """`predict` from Python: on images in memory, with the top classes, and again and again."""
 
 import copy
+import io
+import os
 
 import numpy as np
 import pytest
@@ -60,3 +62,26 @@ def test_a_loaded_model_is_used_as_it_stands_and_never_changed(source_model, tar
     monkeypatch.setattr(copy, "deepcopy", None)
     assert [audoformer.predict(model, image, **QUICK) for _ in range(2)] == [expected] * 2
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("form", [bytes, io.BytesIO])
+def test_a_files_bytes_get_what_the_file_does(source_model, target_images, tmp_path, form):
+    paths = sorted(target_images.rglob("*.jpg"))[::13]
+    Image.open(paths[0]).resize((2400, 1600)).save(tmp_path / "large.jpg")  # decoded at a reduced scale
+    paths.append(tmp_path / "large.jpg")
+    model, contents = audoformer.load(source_model), [form(path.read_bytes()) for path in paths]
+    for data, files in ((contents[0], paths[0]), (contents, paths)):
+        rows, expected = (audoformer.predict(model, given, **QUICK) for given in (data, files))
+        assert [row[1:] for row in rows] == [row[1:] for row in expected]
+    assert audoformer.adapt(model, contents, tmp_path / "run", epochs=0, **QUICK).images == 4
+    with pytest.raises(InputError, match="not an image"):
+        audoformer.predict(model, form(b"photos/cat.jpg"), **QUICK)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="there are no named pipes here")
+def test_a_named_pipe_is_a_bad_file(source_model, target_images, tmp_path):
+    (tmp_path / "good.jpg").write_bytes(next(target_images.rglob("*.jpg")).read_bytes())
+    os.mkfifo(tmp_path / "live.png")
+    with pytest.raises(InputError, match=r"live\.png: not a regular file"):
+        audoformer.predict(source_model, tmp_path, **QUICK)
+    assert len(audoformer.predict(source_model, tmp_path, skip_bad=True, **QUICK)) == 1

@@ -4,8 +4,12 @@ import io
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
+import threading
+import time
+import zipfile
 from collections import Counter
 from pathlib import Path
 
@@ -18,17 +22,19 @@ import audoformer
 from audoformer import InputError, TrainingError
 from audoformer.data import single_image, workers
 from audoformer.data.checking import ImageChecker, ReadOptions
-from audoformer.data.image_set import list_data
+from audoformer.data.image_set import list_data, open_images
 from audoformer.data.loaders.decoder import BatchDecoder, dali_installed
+from audoformer.data.loaders.pixels import PixelSource
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.reader import ImageReader
 from audoformer.data.single_image import SingleImageReader
 from audoformer.models.embedding import disk_cache as cache_module
 from audoformer.models.embedding import embed
+from audoformer.models.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
 from audoformer.settings import Settings
 from tests.data.test_archives import write_parquet, write_tar, write_zip
-from tests.support import QUICK, predictions, weights, write_backbone, write_images
+from tests.support import QUICK, image_set, predictions, weights, write_backbone, write_images
 
 HOW = Preprocessing(224, (0.5,) * 3, (0.5,) * 3, 256, True, "bicubic")
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its readers")
@@ -387,3 +393,92 @@ def test_a_sample_is_embedded_again_by_the_changed_model(source_model, photos, e
     inputs = torch.stack([model.preprocess(Image.open(images.sources[at])) for at in sample])
     torch.testing.assert_close(images.inputs(sample), inputs)
     torch.testing.assert_close(again, model.backbone.embed(inputs))
+
+
+class Zipped:
+    """A dataset that holds one file open, and labels each image with the process that read it."""
+
+    def __init__(self, file):
+        self.archive = zipfile.ZipFile(file)
+
+    def __len__(self):
+        return len(self.archive.namelist())
+
+    def __getitem__(self, index):
+        time.sleep(0.005)  # so that no one worker gets through them all
+        content = self.archive.read(self.archive.namelist()[index])
+        return Image.open(io.BytesIO(content)), str(os.getpid())
+
+
+@needs_linux
+def test_several_processes_read_a_dataset_in_the_first_pass(tmp_path, photos, request):
+    paths = sorted(photos.rglob("*.jpg"))
+    write_zip(tmp_path / "a.zip", [(path.name, path.read_bytes()) for path in paths])
+    dataset, reporter = Zipped(tmp_path / "a.zip"), Reporter(quiet=True)
+    alone = image_set(dataset)
+    request.getfixturevalue("forking")
+    shared = open_images(dataset, None, False, reporter)
+    assert shared.digests == alone.digests
+    assert len(shared.classes) > 1 and str(os.getpid()) not in shared.classes
+
+
+@needs_linux
+def test_a_dataset_that_only_its_own_process_can_read_is_read_there(photos, forking):
+    images = [Image.open(path).copy() for path in sorted(photos.rglob("*.jpg"))]
+    asking, answering = socket.socketpair()
+
+    class Connected(list):
+        def __getitem__(self, index):
+            asking.send(bytes([index]))
+            return images[answering.recv(1)[0]]
+
+    with asking, answering:
+        assert image_set(Connected(images)).digests == image_set(images).digests
+
+
+@needs_linux
+def test_a_datasets_random_transforms_follow_the_callers_seed(forking):
+    class Noise(list):
+        def __getitem__(self, index):
+            return torch.randint(256, (3, 8, 8), dtype=torch.uint8)
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        first, second = (image_set(Noise(range(30))).digests for _ in range(2))
+    assert first == second and len(set(first)) == 30
+
+
+@pytest.mark.skipif(not dali_installed(), reason="DALI is not installed")
+def test_dali_decodes_the_next_batch_on_its_own_thread(photos, monkeypatch):
+    from nvidia.dali import Pipeline
+
+    threads, run = [], Pipeline.run
+    monkeypatch.setattr(
+        Pipeline, "run", lambda *a, **k: threads.append(threading.current_thread()) or run(*a, **k)
+    )
+    paths = sorted(photos.rglob("*.jpg"))
+    decoder = BatchDecoder([HOW], Settings(), torch.device("cpu"), Reporter(), dali_bytes=2**31)
+    next(PixelSource(paths, decoder).resized(torch.arange(12).split(4)))
+    decoder.release()
+    assert len(threads) == 2 and threading.current_thread() not in threads
+
+
+@pytest.mark.gpu
+def test_a_long_pass_on_a_card_takes_bf16_weights_and_leaves_the_models_own(
+    source_model, photos, monkeypatch
+):
+    model, seen, tokens = audoformer.load(source_model), set(), ViTBackbone._patch_tokens
+
+    def watched(backbone, images):
+        seen.add((backbone.vit.norm.weight.dtype, torch.is_autocast_enabled("cuda")))
+        return tokens(backbone, images)
+
+    exact = audoformer.predict(model, photos, **QUICK)
+    monkeypatch.setattr(embed, "_IMAGES_THAT_REPAY_A_COPY", 37)
+    monkeypatch.setattr(ViTBackbone, "_patch_tokens", watched)
+    rows = audoformer.predict(
+        model.to("cuda:0"), photos, device="cuda", precision="bf16", loader="torch", quiet=True
+    )
+    assert seen == {(torch.bfloat16, False)}
+    assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+    assert [row.confidence for row in rows] == pytest.approx([row.confidence for row in exact], abs=0.05)

@@ -3,10 +3,12 @@
 import importlib.util
 import io
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,7 +35,18 @@ _TRIAL_MEAN_ERROR = 2.0  # grey levels; a wrong rotation or channel order is far
 _BATCHES_ON_A_CARD = 4
 
 
+class _Gathered(NamedTuple):
+    """A batch on the host, whose JPEGs DALI is still decoding."""
+
+    batch: Batch
+    jpegs: dict[int, ReadImage]
+    """By their places in the batch."""
+    decoding: Future[list[Any]] | None
+
+
 class BatchDecoder:
+    """Turns a stream of read images into batches on the device."""
+
     def __init__(
         self,
         preprocessings: Sequence[Preprocessing],
@@ -80,45 +93,54 @@ class BatchDecoder:
 
     def batches(self, images: Iterator[ReadImage], sizes: Iterable[int]) -> Iterator[Batch]:
         """Batches of these sizes, until the images run out. The host does not wait for the copies."""
+        waiting: deque[_Gathered] = deque()
         for size in sizes:
-            batch, jpegs = self._gather(images, size)
-            if not batch.rows and not batch.cached:
+            gathered = self._gather(images, size)
+            if not gathered.batch.rows and not gathered.batch.cached:
                 break
-            yield self._on_device(batch, jpegs)
+            waiting.append(gathered)
+            # DALI decodes one batch while the model works on the one before it.
+            if len(waiting) > (1 if self._dali else 0):
+                yield self._on_device(waiting.popleft())
+        for gathered in waiting:
+            yield self._on_device(gathered)
 
     def release(self) -> None:
         """Hand DALI's memory back. A later batch takes it again."""
         if self._dali:
             self._dali.release()
 
-    def _gather(self, images: Iterator[ReadImage], size: int) -> tuple[Batch, dict[int, ReadImage]]:
-        """The next batch, on the host, and the JPEGs that are still to be decoded, by their places in it."""
+    def _gather(self, images: Iterator[ReadImage], size: int) -> _Gathered:
+        """Take the next batch from the workers, and start DALI on its JPEGs."""
         batch = Batch([], {})
         for preprocessing in self.preprocessings:
             shape = (size, preprocessing.side, preprocessing.side, 3)
             is_pinned = self.device.type == "cuda"
             batch.pixels[preprocessing] = torch.empty(shape, dtype=torch.uint8, pin_memory=is_pinned)
         jpegs = {}
+        for_dali = []
         for image in images:
             if not image.info.data_bytes:
                 batch.cached[image.row] = image.info
                 continue
             if image.info.jpeg_size:
-                jpegs[len(batch.rows)] = image._replace(data=image.data.copy())
+                jpegs[len(batch.rows)] = image
+                for_dali.append((image.data.copy(), image.info.jpeg_size))
             else:
                 self._put(batch, len(batch.rows), image.data)
             batch.rows.append(image.row)
             batch.infos.append(image.info)
             if len(batch.rows) == size:
                 break
-        return batch, jpegs
+        return _Gathered(batch, jpegs, self._dali.start(for_dali) if self._dali and jpegs else None)
 
     def _put(self, batch: Batch, place: int, data: np.ndarray) -> None:
         for pixels, resized in zip(batch.pixels.values(), self.reader.resized_images_in(data), strict=True):
             pixels.numpy()[place] = resized
 
-    def _on_device(self, batch: Batch, jpegs: dict[int, ReadImage]) -> Batch:
-        by_dali = self._decode_jpegs(batch, jpegs) if jpegs else {}
+    def _on_device(self, gathered: _Gathered) -> Batch:
+        batch, jpegs, _ = gathered
+        by_dali = self._wait_for_dali(gathered)
         if by_dali and len(jpegs) == len(batch.rows):
             return replace(batch, pixels=by_dali)
         pixels = {
@@ -129,11 +151,13 @@ class BatchDecoder:
             pixels[preprocessing].index_copy_(0, to_device(torch.tensor(list(jpegs)), self.device), decoded)
         return replace(batch, pixels=pixels)
 
-    def _decode_jpegs(self, batch: Batch, jpegs: dict[int, ReadImage]) -> dict[Preprocessing, Tensor]:
+    def _wait_for_dali(self, gathered: _Gathered) -> dict[Preprocessing, Tensor]:
         """DALI's pixels. If it fails there are none: Pillow fills the batch, and finds any bad file."""
-        assert self._dali is not None
+        batch, jpegs, decoding = gathered
+        if self._dali is None or decoding is None:
+            return {}
         try:
-            return self._dali.decode([(image.data, image.info.jpeg_size) for image in jpegs.values()])
+            return self._dali.pixels_of(decoding)
         except (RuntimeError, MemoryError) as error:
             cause = " ".join(str(error).split())[:300]
         read_by_pillow = replace(self.reader, is_for_dali=None)
@@ -143,6 +167,7 @@ class BatchDecoder:
             self._put(batch, place, buffer)
         if not any(image.info.problem for image in jpegs.values()):
             self._dali.give_up()
+            self._dali.release()
             self._dali_bytes = None
             self._reporter.warn(f"Going on without DALI, which failed ({cause}).")
         return {}
@@ -157,12 +182,15 @@ def open_decoder(
     shares_budget: bool = False,
 ) -> BatchDecoder:
     """The decoder that --loader asks for. If it `shares_budget` with kept images, DALI gets half."""
-    if not settings.reference:
-        with reporter.relaying_warnings():
+    tries_dali = settings.loader == "auto" and device.type == "cuda" and _suits_dali(sources, preprocessings)
+    # On a card, DALI and the crop kernel are each tried on a small case first. Both take time to start.
+    with reporter.relaying_warnings(), ThreadPoolExecutor(1) as thread:
+        dali_trial = thread.submit(dali_problem, preprocessings, device) if tries_dali else None
+        if not settings.reference:
             augment.resolve_backend(device)
     uses_dali = settings.loader == "dali"
-    if settings.loader == "auto" and device.type == "cuda" and _suits_dali(sources, preprocessings):
-        problem = dali_problem(preprocessings, device)
+    if dali_trial:
+        problem = dali_trial.result()
         if problem:
             reporter.warn(f"Not using DALI, because {problem}.")
         uses_dali = problem is None
@@ -189,7 +217,8 @@ def dali_problem(preprocessings: Sequence[Preprocessing], device: torch.device) 
     image = Image.open(file)
     jpeg = np.frombuffer(file.getvalue(), np.uint8).copy(), image.size
     try:
-        decoded = _dali(preprocessings, device, 0).decode([jpeg])
+        dali = _dali(preprocessings, device, 0)
+        decoded = dali.pixels_of(dali.start([jpeg]))
         by_dali = {preprocessing: pixels.cpu().float() for preprocessing, pixels in decoded.items()}
     except Exception as error:
         return f"it failed on a small case ({type(error).__name__}: {error})"

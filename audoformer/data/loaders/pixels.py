@@ -14,7 +14,7 @@ from audoformer.data.sampling import Crops, centre_crops
 from audoformer.data.single_image import ImageInfo, IsCached, ReadImage
 from audoformer.data.sources import Source
 from audoformer.data.transfer import to_device
-from audoformer.data.workers import read_ahead
+from audoformer.data.workers import read_images
 from audoformer.errors import InputError
 from audoformer.runtime.processes import ALONE, Processes
 
@@ -27,6 +27,10 @@ class KeptPixels:
         self._is_filled = torch.zeros(count, dtype=torch.bool)
         self._slots = torch.arange(count)
         self.nbytes = self._pixels.nbytes
+
+    @property
+    def is_full(self) -> bool:
+        return bool(self._is_filled[self._slots].all())
 
     def has(self, indices: Tensor) -> Tensor:
         return self._is_filled[self._slots[indices]]
@@ -126,24 +130,23 @@ class PixelSource:
         for indices, missing_indices in zip(batches, missing, strict=True):
             if len(missing_indices):
                 kept.add(missing_indices, next(decoded))
+                if kept.is_full:
+                    self.decoder.release()
             yield kept.get(indices)
 
     def _decoded(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
-        reader = self.decoder.reader
         order = [index for indices in batches for index in indices.tolist()]
         ahead = self.decoder.images_ahead(max(map(len, batches), default=0))
-        results = read_ahead(reader, self.sources, order, len(order), reader.buffer_bytes, ahead)
-
-        def images() -> Iterator[ReadImage]:
-            for index, info, buffer in results:
-                self._require_readable(index, info)
-                yield ReadImage(index, self.sources[index], info, buffer[: info.data_bytes])
-
-        with closing(results):
-            for batch in self.decoder.batches(images(), map(len, batches)):
+        with closing(read_images(self.decoder.reader, self.sources, order, ahead)) as images:
+            for batch in self.decoder.batches(self._all_readable(images), map(len, batches)):
                 for index, info in zip(batch.rows, batch.infos, strict=True):
                     self._require_readable(index, info)  # DALI may have found a fault since
                 yield batch.pixels[self.preprocessing]
+
+    def _all_readable(self, images: Iterator[ReadImage]) -> Iterator[ReadImage]:
+        for image in images:
+            self._require_readable(image.row, image.info)
+            yield image
 
     def _require_readable(self, index: int, info: ImageInfo) -> None:
         if info.problem is not None:
