@@ -131,7 +131,7 @@ def siglip_on_sketches():
     def logits_of(embeddings):
         return guide.evidence(embeddings)["guide_logits"]
 
-    return "SigLIP", "sketches", guide.network, paths, classes, logits_of
+    return "SigLIP", "sketches", guide.encoder, paths, classes, logits_of
 
 
 @pytest.mark.pretrained

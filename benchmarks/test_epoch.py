@@ -20,8 +20,7 @@ from audoformer.runtime import hardware
 from audoformer.runtime.processes import Processes
 from audoformer.settings import resolve
 from audoformer.training.placing import open_feed
-from audoformer.training.plan import Plan
-from audoformer.training.prepare import prepare_training
+from audoformer.training.trainer import Trainer
 from benchmarks.harness.arithmetic import beside_the_product_rate, counted_flops
 from benchmarks.harness.memory import can_measure_memory, peak_mib
 from benchmarks.harness.timing import in_turns
@@ -68,19 +67,28 @@ def case(device, tmp_path):
 class Ours:
     def __init__(self, model, paths, device, **chosen):
         model, settings, everyone = copy.deepcopy(model), resolve(chosen), torch.arange(len(paths))
-        plan = Plan(default_method(model, len(paths), device), model, settings, 2, everyone, everyone)
+        method = default_method(model, len(paths), device)
         self.device, self.lines, self.epochs = device, [], itertools.count()
         place = (Processes(device), Reporter(quiet=True))
-        images = ImageSet(paths, [], torch.full((len(paths),), -1), model.classes, list(range(len(paths))))
-        feed, precision = (
-            open_feed(model, images, settings, *place, 2),
-            hardware.choose_precision("auto", device),
+        images = ImageSet(
+            paths, [], torch.full((len(paths),), -1), model.classes, list(range(len(paths))), everyone
         )
-        self.loop = prepare_training(plan, feed, *place, self.lines.append, {"precision": precision})
-        self.loop.start()
+        feed = open_feed(model, images, settings, *place, 2)
+        self.trainer = Trainer(
+            model,
+            method,
+            feed,
+            settings,
+            *place,
+            epochs=2,
+            train_indices=everyone,
+            eval_indices=everyone,
+            log=self.lines.append,
+        )
+        self.trainer.start()
 
     def epoch(self):
-        list(self.loop.epoch(next(self.epochs)))
+        list(self.trainer.epoch(next(self.epochs)))
 
     def median(self, figure):
         """Of the epochs after the first, if there are any."""
@@ -92,19 +100,19 @@ def test_an_epoch(case, record):
     device, scale, model, paths = case
     on_gpu = device.type == "cuda"
     dtype = hardware.DTYPES[hardware.choose_precision("auto", device)]
-    # Without live banks, we pay for the same labelling pass as the processes.
+    # Without live banks, we pay for the same labelling pass as the peers.
     forms = {"eager": False} | ({"compiled": True} if on_gpu else {})
     ours = {name: Ours(model, paths, device, live_banks=False, compile=on) for name, on in forms.items()}
-    processes = {
+    peers = {
         name: TimmTrainer(copy.deepcopy(model), paths, resolve({"lr": 0.01}), device, dtype, compiled)
         for name, compiled in (("eager timm", False), ("compiled timm", True))
     }
-    expected = processes["eager timm"].observe().logits
-    for trainer in ours.values():
-        error = (trainer.loop.before.logits - expected).abs().max() / expected.abs().max()
+    expected = peers["eager timm"].observe().logits
+    for one in ours.values():
+        error = (one.trainer.before.logits - expected).abs().max() / expected.abs().max()
         assert error < (1e-3 if dtype == torch.float32 else 5e-2)
-    seconds = in_turns({name: trainer.epoch for name, trainer in (ours | processes).items()}, device)
-    for name, peer in itertools.product(ours, processes):
+    seconds = in_turns({name: trainer.epoch for name, trainer in (ours | peers).items()}, device)
+    for name, peer in itertools.product(ours, peers):
         record(
             device=device,
             table="epoch",

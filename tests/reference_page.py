@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import audoformer
 import audoformer_kernels
-from audoformer.jobs import RunSummary
+from audoformer.jobs.both_stages import RunSummary
 from audoformer.jobs.monitor import Drift
 from audoformer.reports.checking import Check
 from audoformer.runs.predictions import Prediction

@@ -14,7 +14,7 @@ from audoformer.core.outputs import Outputs
 from audoformer.data.image_set import open_images
 from audoformer.data.single_image import SingleImageReader
 from audoformer.reporting import Reporter
-from audoformer.runs.opening import open_backbone
+from audoformer.runs.opening import open_encoder, with_new_heads
 from audoformer.settings import resolve
 from audoformer.training.methods.audoformer import AudoFormerMethod
 from audoformer.training.methods.banks import as_bank_rows
@@ -46,7 +46,8 @@ def write_backbone(folder, name="vit_tiny_patch16_224", **arguments):
 
 
 def tiny_model(backbone, classes=CLASSES, **settings):
-    return open_backbone({"backbone": str(backbone), "image_size": 32} | settings).with_heads(classes)
+    encoder, resolved = open_encoder({"backbone": str(backbone), "image_size": 32} | settings)
+    return with_new_heads(encoder, classes, resolved)
 
 
 def image_set(folder):

@@ -148,7 +148,7 @@ def test_running_out_of_memory_names_the_flags_that_help(tmp_path, source_model,
     def exhausted(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("audoformer.training.loop.Loop.step", exhausted)
+    monkeypatch.setattr("audoformer.training.trainer.Trainer.step", exhausted)
     with pytest.raises(TrainingError, match=r"--batch-size.*--grad-checkpoint"):
         adapt(source_model, target_images, tmp_path)
 

@@ -49,7 +49,7 @@ def _own_settings(arguments: list[str]) -> dict[str, Any]:
     among = [method.strip() for text in lists for method in text.split(",") if method.strip()]
     if not (named.method or named.config or among):
         return {}
-    from audoformer.training.methods import own_settings_of  # which imports torch, as a plain --help must not
+    from audoformer.jobs.choosing import own_settings_of  # which imports torch, as a plain --help must not
 
     return own_settings_of(named.method, named.config, among)
 

@@ -17,7 +17,7 @@ from audoformer.runtime.launch import is_writer
 if TYPE_CHECKING:
     from audoformer.cli.doctor import Finding
     from audoformer.experiments.tables import Table as Results
-    from audoformer.jobs import RunSummary
+    from audoformer.jobs.both_stages import RunSummary
     from audoformer.jobs.monitor import Drift
     from audoformer.runs.results import Summary
     from audoformer.runs.scores import Scores

@@ -15,7 +15,6 @@ from audoformer.data.image_set import ImageSet, open_images
 from audoformer.data.loaders.decoder import open_decoder
 from audoformer.data.loaders.pixels import PixelSource
 from audoformer.errors import InputError
-from audoformer.jobs.idle import warn_of_idle
 from audoformer.jobs.machine import check_machine, running
 from audoformer.models.embedding.embed import embed
 from audoformer.models.network import AudoFormer
@@ -26,6 +25,7 @@ from audoformer.runs.destination import Destination
 from audoformer.runs.inputs import input_files
 from audoformer.runs.opening import open_model
 from audoformer.settings import choose, resolve
+from audoformer.settings.effects import NoEffect, check_effects
 
 # For each kind, the usual number of images and the most.
 _COUNTS = {"grad-cam": (4, 32), "attention": (3, 32), "tsne": (3000, 20_000)}
@@ -58,7 +58,8 @@ def figure(
     destination.require([file.name])
     if kind != "tsne":
         why = f"on `figure {kind}`, which runs its few images as one batch in fp32"
-        warn_of_idle(dict.fromkeys(("batch_size", "precision", "loader"), why), chosen, reporter)
+        for warning in check_effects(chosen, [NoEffect(("batch_size", "precision", "loader"), why)]):
+            reporter.warn(warning)
     resolved = resolve(chosen)
     device = check_machine(resolved, reporter)
     networks = {str(model): open_model(model, chosen)[0] for model in models}

@@ -5,14 +5,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from audoformer.core.caller_state import default_torch_state
 from audoformer.errors import InputError
 from audoformer.experiments import paper
 from audoformer.experiments.datasets import Dataset, Task, find_dataset, task_name
 from audoformer.experiments.tables import Cell, Table
 from audoformer.experiments.workspace import Workspace, read_scores
+from audoformer.jobs.choosing import adaptation, choose, find_method
 from audoformer.runs.inputs import input_files
 from audoformer.settings import PRESETS, Settings, resolve
-from audoformer.training.methods import adaptation, choose, find_method
 
 BACKBONES = {"vit-b": Settings.backbone, "deit-b": "deit_base_patch16_224.fb_in1k"}
 PAPER_METHODS = ("gsfda", "shot++", "audoformer")
@@ -24,6 +25,7 @@ Grid = list[list[Scores]]
 """By seed, then by task."""
 
 
+@default_torch_state()
 def reproduce(
     dataset: str,
     root: str | Path,

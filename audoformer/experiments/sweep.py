@@ -5,23 +5,27 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from audoformer.core.caller_state import default_torch_state
 from audoformer.data.checking import ReadOptions
 from audoformer.data.image_set import open_images
 from audoformer.errors import InputError
 from audoformer.experiments.tables import Table
 from audoformer.experiments.workspace import Workspace, read_scores
+from audoformer.jobs.choosing import adaptation, choose, find_method
+from audoformer.jobs.unused_settings import unused_by_the_method, without_unused
 from audoformer.reports import plots
 from audoformer.runs.destination import Destination
 from audoformer.runs.inputs import input_files
 from audoformer.runs.opening import model_folder, open_model
 from audoformer.runs.storage import WEIGHTS
 from audoformer.settings import Job, given, resolve, shown
-from audoformer.training.methods import adaptation, choose, find_method, refuse_ignored, without_ignored
+from audoformer.settings.effects import check_effects
 
 MAX_POINTS = 1000
 FIGURE_6 = {"alpha": (0.0, 0.1, 0.3, 0.5, 1.0), "beta": (0.0, 0.05, 0.1, 0.2, 0.5)}
 
 
+@default_torch_state()
 def sweep(
     target: str | Path,
     out: str | Path,
@@ -43,9 +47,10 @@ def sweep(
     if both := sorted(points[0].keys() & given(settings).keys()):
         raise InputError(f"`{both[0]}` is both set and varied.")
     # A setting has to matter to one of the methods, not to each.
-    read = {name for point in points for name in without_ignored(fixed | point)}
+    read = {name for point in points for name in without_unused(fixed | point)}
     for point in points:
-        refuse_ignored(resolve(fixed | point), (given(settings) | point).keys() - read)
+        unread = {name: value for name, value in (given(settings) | point).items() if name not in read}
+        check_effects(unread, unused_by_the_method(resolve(fixed | point), unread))
 
     workspace, target = Workspace(out, quiet), Path(target).expanduser()
     inputs = [file for point in points for file in input_files(fixed | point, target, source, config)]

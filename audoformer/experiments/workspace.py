@@ -8,10 +8,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from audoformer import jobs
 from audoformer.errors import InputError
 from audoformer.experiments.tables import TABLE, table_files
 from audoformer.files import json_bytes
+from audoformer.jobs.adapt import adapt
+from audoformer.jobs.choosing import choose
+from audoformer.jobs.predict import evaluate
+from audoformer.jobs.source import train_source
+from audoformer.jobs.unused_settings import without_unused
 from audoformer.reporting import Reporter
 from audoformer.runs.destination import Destination
 from audoformer.runs.migrations import naming_inputs
@@ -19,7 +23,6 @@ from audoformer.runs.names import SUMMARY
 from audoformer.runs.storage import WEIGHTS
 from audoformer.runtime.launch import processes_in_all
 from audoformer.settings import INHERITED, SETTINGS, Job, deciding, names_for, resolve
-from audoformer.training.methods import choose, without_ignored
 from audoformer.training.methods.gsfda import Gsfda
 
 
@@ -44,21 +47,21 @@ class Workspace:
             settings.pop("method", None)  # so that these methods share one model
         folder = self._folder("sources", label, "source", settings, data)
         if self._is_due(folder):
-            jobs.train_source(data, folder, overwrite=True, resume=True, quiet=self.quiet, **settings)
+            train_source(data, folder, overwrite=True, resume=True, quiet=self.quiet, **settings)
         return folder
 
     def adapted(self, label: str, model: Path, data: Path, chosen: Mapping[str, Any]) -> Path:
-        settings = without_ignored(_for_job(chosen, "adapt"))
+        settings = without_unused(_for_job(chosen, "adapt"))
         folder = self._folder("adapted", label, "adapt", settings, data, model)
         if self._is_due(folder):
-            jobs.adapt(model, data, folder, overwrite=True, resume=True, quiet=self.quiet, **settings)
+            adapt(model, data, folder, overwrite=True, resume=True, quiet=self.quiet, **settings)
         return folder
 
     def scores(self, label: str, model: Path, data: Path, chosen: Mapping[str, Any]) -> dict[str, Any]:
         settings = _for_job(chosen, "predict")
         folder = self._folder("evaluated", label, "predict", settings, data, model)
         if self._is_due(folder):
-            scores = jobs.evaluate(model, data, quiet=self.quiet, **settings)
+            scores = evaluate(model, data, quiet=self.quiet, **settings)
             Destination(folder, "evaluate").write({SUMMARY: json_bytes(asdict(scores))})
         return read_scores(folder)
 

@@ -1,6 +1,7 @@
-"""What may follow the head's fit: training, and the check that decides whether it is kept."""
+"""Fine-tuning, which may follow the head's fit, and the check that decides whether it is kept."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,38 +12,39 @@ from audoformer.core.fitting import Fit
 from audoformer.core.later_images import calibrating_scale
 from audoformer.core.outputs import Outputs
 from audoformer.core.verdict import Verdict
+from audoformer.data.image_set import ImageSet
 from audoformer.data.sampling import Stream
 from audoformer.errors import InputError
+from audoformer.jobs.choosing import adaptation
+from audoformer.jobs.job import Job
 from audoformer.models.head_update import absorb_exactly, head_inputs, refit, through_head
 from audoformer.models.module_backbone import ModuleBackbone, probe_images
 from audoformer.models.network import AdmUse, AudoFormer, DomainMasks
 from audoformer.models.vit_backbone import require_vit
-from audoformer.reports.wording import NOT_KEPT
 from audoformer.runtime.launch import is_writer
-from audoformer.runtime.processes import Processes
 from audoformer.settings import Settings, reads_adm
-from audoformer.training.loop import Loop
-from audoformer.training.methods import adaptation
+from audoformer.training.feeds import PixelFeed
+from audoformer.training.method_calls import seeded
 from audoformer.training.methods.audoformer import AudoFormerMethod
 from audoformer.training.methods.distillation import Distillation
 from audoformer.training.methods.gsfda import Gsfda
-from audoformer.training.methods.source import Observe
-from audoformer.training.plan import LONGEST_MOVE, STOP, Plan
-from audoformer.training.stepping import seeded
+from audoformer.training.optimiser import LONGEST_MOVE
+from audoformer.training.trainer import STOP, Trainer
+from audoformer_kernels import mmd
 
 _GOING_WRONG = 2.0  # standard errors under the head alone, at which training stops
 _MUCH_TO_LEARN = 30.0  # points of holdout agreement short of 100
 _ROOM_TO_LEARN = 90.0  # the head's holdout agreement, in percent
 
 
-class Trained(NamedTuple):
+class FineTuned(NamedTuple):
     outputs: Outputs
     verdict: Verdict
     holdout_agreement: float
 
 
-class Refused(NamedTuple):
-    """The model is as it was before the head's fit."""
+class NotKept(NamedTuple):
+    """Fine-tuning was undone, and the model is as it was before."""
 
     reason: str
 
@@ -50,18 +52,22 @@ class Refused(NamedTuple):
 def require_trainable(model: AudoFormer, settings: Settings) -> None:
     if settings.method == AudoFormerMethod.name and reads_adm(settings):
         require_vit(model.backbone, "The paper's ADM (--preset paper, --adm-loss, --pseudo-labels centroids)")
-    if settings.method == Gsfda.name and not isinstance(model.masks, DomainMasks):
-        raise InputError("--method gsfda needs a model with domain masks, from `source --method gsfda`.")
-    if not can_learn(model, settings):
+    if settings.epochs and not can_learn(model, settings):
         raise InputError(
             "No gradient reaches any weight before this model's head: --train-blocks leaves none, or the "
             "model turns gradients off. Use --epochs 0."
         )
 
 
+def require_domain_masks(model: AudoFormer, settings: Settings) -> None:
+    if settings.method == Gsfda.name and not isinstance(model.masks, DomainMasks):
+        raise InputError("--method gsfda needs a model with domain masks, from `source --method gsfda`.")
+
+
 def can_learn(model: AudoFormer, settings: Settings) -> bool:
+    """Whether a gradient reaches any weight before the classifier."""
     model.backbone.require_blocks(settings.train_blocks)
-    if not settings.epochs or len(model.neck):
+    if len(model.neck):
         return True
     model.backbone.train_last(settings.train_blocks)
     if not isinstance(model.backbone, ModuleBackbone):
@@ -70,105 +76,185 @@ def can_learn(model: AudoFormer, settings: Settings) -> bool:
         return model.backbone.embed(probe_images(model.preprocessing.input_shape, 1)).requires_grad
 
 
+def needs_new_adm(model: AudoFormer, settings: Settings) -> bool:
+    """Whether an ADM has to be distilled before the adaptation."""
+    wants_adm = bool(settings.adm) or reads_adm(settings)
+    return settings.method == AudoFormerMethod.name and model.adm is None and wants_adm
+
+
+def adm_use_in_training(model: AudoFormer, settings: Settings) -> AdmUse:
+    has_adm = model.adm is not None or needs_new_adm(model, settings)
+    if settings.method != AudoFormerMethod.name or not has_adm:
+        return "never"
+    return "always" if settings.adm_loss else "in passes"
+
+
+def open_feed(job: Job, model: AudoFormer, images: ImageSet) -> PixelFeed:
+    needs_pixels = adaptation(job.settings.method).needs_pixels
+    runs_adm = adm_use_in_training(model, job.settings) != "never"
+    return job.open_feed(model, images, job.settings.epochs, needs_pixels, runs_adm)
+
+
 def may_pay(fit: Fit) -> bool:
     """Whether the labels know much that the head could not learn, and the result could be kept."""
-    return (
-        fit.holdout.agreement < _ROOM_TO_LEARN and fit.sample.shows_every_class and not fit.verdict.is_harmful
-    )
+    has_room = fit.holdout.agreement < _ROOM_TO_LEARN
+    return has_room and fit.sample.shows_every_class and not fit.verdict.is_harmful
 
 
-def plans_for(
-    model: AudoFormer, settings: Settings, count: int, device: torch.device, adm: bool
-) -> list[Plan]:
-    """The method's, after that of distilling an ADM if one is needed, or if `adm` asks for one."""
-    with seeded(settings.seed, Stream.METHOD, 0, device):
-        method = adaptation(settings.method)()
-    ours, everyone, plans = isinstance(method, AudoFormerMethod), torch.arange(count), []
-    if ours and model.adm is None and (adm or reads_adm(settings)):
-        model.add_adm(settings.seed)
-        plans = [
-            Plan(Distillation(), model, settings, settings.distil_epochs, everyone, everyone[:0], "always")
-        ]
-    use: AdmUse = "never" if not ours or model.adm is None else "always" if settings.adm_loss else "in passes"
-    return [
-        *plans,
-        Plan(method, model, settings, settings.epochs, everyone, everyone, use),
-    ]
-
-
-def train_as_told(plan: Plan, fit: Fit, before: Outputs, train: Callable[[], Loop]) -> Trained:
-    model, method, settings = plan.model, plan.method, plan.settings
-    refits = isinstance(method, AudoFormerMethod) and settings.refit
+def train_as_told(job: Job, model: AudoFormer, feed: PixelFeed, fit: Fit, before: Outputs) -> FineTuned:
+    """For a method or a rate that the user chose. The result is kept, whatever its verdict."""
+    settings = job.settings
+    refits = settings.method == AudoFormerMethod.name and settings.refit
     if refits and settings.pseudo_labels == "graph":
         absorb_exactly(model, fit.head, before.embeddings)
-    after = _trained(plan, fit, before, train).observe(plan.eval_indices)
+    trainer = _train(job, model, feed, fit, before, torch.arange(len(before.logits)))
+    after = trainer.observe(trainer.eval_indices)
     if refits:
-        assert isinstance(method, AudoFormerMethod)
-        refit(model, after, method.targets_of(slice(None)))
+        assert isinstance(trainer.method, AudoFormerMethod)
+        refit(model, after, trainer.method.targets_of(slice(None)))
         after = through_head(model, after)
-    return Trained(after, fit.sample.verdict_on(after.logits), fit.sample.agreement_with(after.logits))
+    return FineTuned(after, fit.sample.verdict_on(after.logits), fit.sample.agreement_with(after.logits))
 
 
-def fine_tune(
-    plan: Plan, fit: Fit, before: Outputs, train: Callable[[], Loop], processes: Processes
-) -> Trained | Refused:
-    """Trains without the held-out images, on which it must do as well as a head that never saw them."""
-    # Each process has made its own fit, and unlike cards may round differently.
-    own = fit.holdout.rows[fit.labels[fit.holdout.rows] >= 0].cpu(), fit.holdout.agreement
-    held, agreement = processes.collect(own)[0]
-    model, held = plan.model, held.to(fit.labels.device)
-    original = {key: value.to("cpu", copy=True) for key, value in model.changing_state().items()}
-    others = plan.train_indices[~torch.isin(plan.train_indices, held.cpu())]
-    plan.train_indices, held = (others, held) if len(others) > 1 else (plan.train_indices, held[:0])
+def train_and_check(
+    job: Job, model: AudoFormer, feed: PixelFeed, fit: Fit, before: Outputs
+) -> FineTuned | NotKept:
+    """Train without the held-out images. On those, it must do as well as a head that never saw them."""
+    held_out = fit.holdout.rows[fit.labels[fit.holdout.rows] >= 0].cpu()
+    # Each process has made its own fit, and unlike cards may round differently, so all take the first one's.
+    held_out, head_agreement = job.processes.collect((held_out, fit.holdout.agreement))[0]
+    everyone = torch.arange(len(before.logits))
+    train_indices = everyone[~torch.isin(everyone, held_out)]
+    if len(train_indices) < 2:
+        train_indices, held_out = everyone, held_out[:0]
+    rows = held_out.to(job.device)
 
-    def accuracies(logits: Tensor) -> Tensor:
-        return fit.probs[held].gather(1, logits.argmax(dim=1, keepdim=True))[:, 0]
+    def chances_of_being_right(logits: Tensor) -> Tensor:
+        """For each held-out image, the probability that the labelling gives to the predicted class."""
+        return fit.probs[rows].gather(1, logits.argmax(dim=1, keepdim=True))[:, 0]
 
-    by_the_head = accuracies(fit.holdout.head.apply(head_inputs(model, before)[held], before.logits[held]))
+    by_the_head = chances_of_being_right(
+        fit.holdout.head.apply(head_inputs(model, before)[rows], before.logits[rows])
+    )
 
-    def validate(epoch: int, observe: Observe) -> dict[str, Any]:
-        if not (epoch and len(held)):
+    def validate(trainer: Trainer, epoch: int) -> dict[str, Any]:
+        if epoch == 0 or not len(held_out):
             return {}
-        leads = accuracies(observe(held.cpu()).logits) - by_the_head
-        going_wrong = bool(leads.sum() < -_GOING_WRONG * max(float(leads.norm()), 1))
-        return {"holdout_lead": 100 * float(leads.mean())} | ({STOP: True} if going_wrong else {})
+        leads = chances_of_being_right(trainer.observe(held_out).logits) - by_the_head
+        figures: dict[str, Any] = {"holdout_lead": 100 * float(leads.mean())}
+        if leads.sum() < -_GOING_WRONG * max(float(leads.norm()), 1):
+            figures[STOP] = True
+        return figures
+
+    original_adm = model.adm
+    original_state = {key: value.to("cpu", copy=True) for key, value in model.changing_state().items()}
+
+    def undone(reason: str) -> NotKept:
+        model.adm = original_adm
+        model.load_state_dict(original_state, strict=False)
+        return NotKept(f"Fine-tuning was not kept: {reason}.")
 
     # The less the head has left to learn, the more there is to lose by moving.
-    plan.first_move = LONGEST_MOVE * min(max((100 - agreement) / _MUCH_TO_LEARN, 0.1), 1)
-    plan.validate = validate
+    first_move = LONGEST_MOVE * min(max((100 - head_agreement) / _MUCH_TO_LEARN, 0.1), 1)
     absorb_exactly(model, fit.holdout.head, before.embeddings)
-    loop = _trained(plan, fit, before, train)
-    after, targets = loop.observe(plan.eval_indices), _targets(fit)
-    if loop.stopped_early:
-        reason = "it was going wrong on the held-out images, and stopped early"
-    elif not (len(held) and fit.sample.shows_every_class):
-        reason = "some classes have too few images here to show that it keeps them"
-    else:
-        refit(model, after, targets.index_fill(0, held, 0))
-        unseen = through_head(model, after).logits[held]
-        reason = "on the held-out images it did worse than the head alone"
-        if (accuracies(unseen) - by_the_head).sum() >= 0:
-            refit(model, after, targets, calibrating_scale(unseen, fit.probs[held], torch.ones_like(unseen)))
-            after = through_head(model, after)
-            verdict, reason = fit.sample.verdict_on(after.logits), "it was riskier than the head alone"
-            if not verdict.is_harmful and verdict.rank <= fit.verdict.rank:
-                agreed = int((unseen.argmax(dim=1) == fit.labels[held]).sum())
-                return Trained(after, verdict, 100 * agreed / len(held))
-    model.load_state_dict(original, strict=False)
-    return Refused(f"{NOT_KEPT}: {reason}.")
+    trainer = _train(job, model, feed, fit, before, train_indices, first_move, validate)
+    after = trainer.observe(everyone)
+    if trainer.stopped_early:
+        return undone("it was going wrong on the held-out images, and stopped early")
+    if not (len(held_out) and fit.sample.shows_every_class):
+        return undone("some classes have too few images here to show that it keeps them")
+
+    targets = _soft_labels(fit)
+    refit(model, after, targets.index_fill(0, rows, 0))
+    unseen = through_head(model, after).logits[rows]
+    if (chances_of_being_right(unseen) - by_the_head).sum() < 0:
+        return undone("on the held-out images it did worse than the head alone")
+
+    refit(model, after, targets, calibrating_scale(unseen, fit.probs[rows], torch.ones_like(unseen)))
+    after = through_head(model, after)
+    verdict = fit.sample.verdict_on(after.logits)
+    if verdict.is_harmful or verdict.rank > fit.verdict.rank:
+        return undone("it was riskier than the head alone")
+    agreed = int((unseen.argmax(dim=1) == fit.labels[rows]).sum())
+    return FineTuned(after, verdict, 100 * agreed / len(rows))
 
 
-def _targets(fit: Fit) -> Tensor:
+def _soft_labels(fit: Fit) -> Tensor:
+    """[N, classes]. The row of an image of no class is all 0."""
     return fit.probs * (fit.labels >= 0)[:, None]
 
 
-def _trained(plan: Plan, fit: Fit, before: Outputs, train: Callable[[], Loop]) -> Loop:
-    if isinstance(method := plan.method, AudoFormerMethod):
-        method.targets = _targets(fit)
-        estimated = plan.settings.class_shares == "auto"
-        method.class_prior = fit.probs.mean(dim=0) if estimated else fit.sample.inputs.prior
-    if plan.adm_use == "never":
-        plan.first_outputs = through_head(plan.model, before)
+def _train(
+    job: Job,
+    model: AudoFormer,
+    feed: PixelFeed,
+    fit: Fit,
+    before: Outputs,
+    train_indices: Tensor,
+    first_move: float | None = None,
+    validate: Callable[[Trainer, int], dict[str, Any]] | None = None,
+) -> Trainer:
+    """Run the chosen method, after distilling an ADM if it needs one."""
+    settings = job.settings
+    everyone = torch.arange(len(before.logits))
+    adm_use = adm_use_in_training(model, settings)
+    phase = 0
+    if needs_new_adm(model, settings):
+        _distil_adm(job, model, feed, everyone)
+        job.reporter.say("Adapting:")
+        phase = 1
+
+    with seeded(settings.seed, Stream.METHOD, 0, job.device):
+        method = adaptation(settings.method)()
+    if isinstance(method, AudoFormerMethod):
+        method.targets = _soft_labels(fit)
+        estimates_shares = settings.class_shares == "auto"
+        method.class_prior = fit.probs.mean(dim=0) if estimates_shares else fit.sample.inputs.prior
+        if settings.beta:
+            with job.reporter.relaying_warnings():
+                job.backends["mmd"] = "reference" if settings.reference else mmd.resolve_backend(job.device)
+    # The outputs are known already, unless the ADM's are needed too.
+    first_outputs = through_head(model, before) if adm_use == "never" else None
+    trainer = Trainer(
+        model,
+        method,
+        feed,
+        settings,
+        job.processes,
+        job.reporter,
+        epochs=settings.epochs,
+        train_indices=train_indices,
+        eval_indices=everyone,
+        adm_use=adm_use,
+        first_move=first_move,
+        log=job.folder.log,
+    )
+    if validate:
+        trainer.validate = partial(validate, trainer)
     if is_writer():
-        plan.describe = lambda bank: health.measure(before, bank)
-    return train()
+        trainer.describe_bank = partial(health.measure, before)
+    trainer.run(job.checkpoints(phase), first_outputs)
+    job.backends["compile"] = trainer.is_compiled
+    return trainer
+
+
+def _distil_adm(job: Job, model: AudoFormer, feed: PixelFeed, everyone: Tensor) -> None:
+    model.add_adm(job.settings.seed)
+    model.to(job.device)
+    if job.resumed and job.resumed["phase"] > 0:
+        return  # the checkpoint holds the distilled ADM
+    job.reporter.say("Distilling an ADM, since the model has none:")
+    trainer = Trainer(
+        model,
+        Distillation(),
+        feed,
+        job.settings,
+        job.processes,
+        job.reporter,
+        epochs=job.settings.distil_epochs,
+        train_indices=everyone,
+        eval_indices=everyone[:0],
+        adm_use="always",
+        log=lambda line: job.folder.log(line | {"event": "distil"}),
+    )
+    trainer.run(job.checkpoints(0))

@@ -8,30 +8,39 @@ from torch import Tensor
 
 from audoformer.core.evidence import Evidence, unlabelled
 from audoformer.errors import InputError
+from audoformer.models.encoder import Encoder
+from audoformer.models.fingerprint import fingerprint
 from audoformer.models.libraries.guides import open_guide
-from audoformer.models.network import AudoFormer
 from audoformer.runs.lineage import Lineage
 
 
 class RunGuide(NamedTuple):
-    network: AudoFormer
+    encoder: Encoder
     combine: Callable[[Tensor, Tensor], Tensor]
     """From the adapted model's logits and the guide's embeddings, to the logits of both together."""
 
 
 def guide_of_run(lineage: Lineage, classes: list[str], device: torch.device) -> RunGuide:
-    if (head := lineage.guide_head) is None:
+    stored = lineage.guide
+    if stored is None:
         raise InputError(
             "--with-guide needs a run of format version 3 or later that was adapted with --guide, "
             "with its classes and its image size."
         )
-    guide = open_guide(lineage.settings["guide"], classes, lineage.settings["prompt"])
-    guide = guide._replace(texts=None if guide.texts is None else guide.texts.to(device))
-    head = head._replace(directions=head.directions.to(device), head=head.head.to(device))
+    guide = open_guide(stored.place, classes, lineage.settings["prompt"], device, stored.prompts)
+    if stored.fingerprint and not stored.fingerprint.same_encoder(fingerprint(guide.encoder)):
+        raise InputError(
+            f"The guide '{stored.place}' is no longer the model that this run was adapted with. "
+            "Put that model back, adapt again, or leave out --with-guide."
+        )
+    if guide.texts is not None:
+        guide = guide._replace(texts=guide.texts.to(device))
+    head = stored.head._replace(
+        directions=stored.head.directions.to(device), head=stored.head.head.to(device)
+    )
 
     def combine(logits: Tensor, embeddings: Tensor) -> Tensor:
-        return head.combined(
-            logits, Evidence(logits, logits, unlabelled(logits), **guide.evidence(embeddings))
-        )
+        evidence = Evidence(logits, logits, unlabelled(logits), **guide.evidence(embeddings))
+        return head.combined(logits, evidence)
 
-    return RunGuide(guide.network, combine)
+    return RunGuide(guide.encoder, combine)

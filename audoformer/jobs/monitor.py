@@ -10,6 +10,7 @@ from audoformer.core import drift
 from audoformer.data.image_set import is_location, locations_in
 from audoformer.errors import InputError, TrainingError
 from audoformer.jobs.arguments import Data, Location, Setting
+from audoformer.jobs.choosing import choose
 from audoformer.jobs.machine import running
 from audoformer.jobs.predict import open_for_inference, reader_for_inference
 from audoformer.models.embedding.embed import embed
@@ -18,7 +19,6 @@ from audoformer.reporting import Reporter
 from audoformer.runs.opening import run_folder
 from audoformer.runs.predictions import decide
 from audoformer.runs.reference_images import class_counts, reference_images
-from audoformer.training.methods import choose
 
 _SHOWN = 10
 

@@ -17,6 +17,7 @@ from audoformer.data.reader import ImageReader
 from audoformer.data.transfer import to_host
 from audoformer.errors import InputError
 from audoformer.jobs.arguments import Data, Location, Model, Setting
+from audoformer.jobs.choosing import choose
 from audoformer.jobs.guidance import RunGuide, guide_of_run
 from audoformer.jobs.machine import check_machine, running
 from audoformer.models.embedding.embed import BatchEncoder
@@ -40,7 +41,6 @@ from audoformer.runs.scores import Scores, score
 from audoformer.runtime.launch import IN_EVERY_PROCESS, has_process_group, is_writer
 from audoformer.runtime.processes import Processes
 from audoformer.settings import Settings, given, names_for, resolve
-from audoformer.training.methods import choose
 
 
 @default_torch_state()
@@ -183,7 +183,7 @@ def reader_for_inference(
     listing = list_data(data, network.classes, reporter, labels, options)
     preprocessings = [network.preprocessing]
     if guide:
-        preprocessings.append(guide.network.preprocessing)
+        preprocessings.append(guide.encoder.preprocessing)
     return ImageReader(listing, preprocessings, settings, device, reporter, for_inference=True)
 
 
@@ -238,7 +238,7 @@ def _top_classes(
 ) -> Iterator[tuple[list[int], Tensor]]:
     """Each batch's rows and results: the `count` likeliest classes, their probabilities, an unknown score."""
     encode = BatchEncoder(network, batches, settings, reporter)
-    encode_by_guide = BatchEncoder(guide.network, batches, settings, reporter) if guide else None
+    encode_by_guide = BatchEncoder(guide.encoder, batches, settings, reporter) if guide else None
     detector = None
     if network.detector:
         detector = Detector._make(part.to(batches.device) for part in network.detector)

@@ -1,6 +1,7 @@
-"""What an adaptation writes about its images. Rows are in the listed order."""
+"""The files in which an adaptation describes its images. Their rows are in the order that the user listed."""
 
 import io
+import os
 from pathlib import Path
 
 import torch
@@ -14,99 +15,107 @@ from audoformer.core.outputs import Outputs
 from audoformer.data.datasets import DatasetItem, item_picture
 from audoformer.data.image_set import ImageSet
 from audoformer.data.sampling import Stream, generator
-from audoformer.models.network import AudoFormer
 from audoformer.runs import review
 from audoformer.runs.names import ANALYSIS, PREDICTIONS, REVIEW
-from audoformer.runs.predictions import Decision, decide, prediction_rows, write_predictions
+from audoformer.runs.predictions import Decision, prediction_rows, write_predictions
 from audoformer.runs.storage import tensor_bytes
 
 _DIGEST_BYTES = 8  # enough to notice a file that was replaced
 _WITH_LIKELY_CLASSES = 1000  # of the drawn images
 
 
-class TargetFiles:
-    def __init__(
-        self,
-        images: ImageSet,
-        model: AudoFormer,
-        old: Decision,
-        before: Outputs,
-        after: Outputs,
-        trained_on: Tensor,
-    ) -> None:
-        """`trained_on` marks the images whose true labels the model has been given."""
-        self._images = images
-        self._outputs = before, after
-        self._decisions = old, decide(model, after)
-        self._trained_on = trained_on
-        self.predicted = old.labels, self._decisions[1].labels
+def predictions_file(
+    images: ImageSet, decision: Decision, guide_labels: Tensor | None, combined_labels: Tensor | None
+) -> dict[str, bytes]:
+    """`predictions.csv`. Each of the two further sets of labels gets a column, if there is one."""
+    order = torch.tensor(images.listed_order)
+    names = [*images.classes, ""]  # -1 is none of the classes
+    further = {}
+    for heading, labels in (("guide_label", guide_labels), ("combined_label", combined_labels)):
+        if labels is not None:
+            further[heading] = [names[label] for label in labels.cpu()[order].tolist()]
+    table = io.StringIO(newline="")
+    write_predictions(table, prediction_rows(images, images.listed_order, decision.rows(order)), further)
+    return {PREDICTIONS: table.getvalue().encode(errors="surrogateescape")}
 
-    def files(
-        self, adapter: Adapter, guide_logits: Tensor | None, combined: Tensor | None, seed: int
-    ) -> dict[str, bytes]:
-        images, order = self._images, torch.tensor(self._images.listed_order)
-        guided = None if guide_logits is None else guide_logits.argmax(dim=1)
-        further = {
-            name: [[*images.classes, ""][at] for at in labels.cpu()[order].tolist()]
-            for name, labels in (("guide_label", guided), ("combined_label", combined))
-            if labels is not None
-        }
-        table = io.StringIO(newline="")
-        write_predictions(
-            table, prediction_rows(images, images.listed_order, self._decisions[1].rows(order)), further
-        )
 
-        changed = ((self.predicted[0] != self.predicted[1]) & ~self._trained_on).nonzero()[:, 0]
-        drawn = changed[generator(seed, Stream.REVIEW).permutation(len(changed))]
-        suggested = torch.as_tensor(adapter.suggest(review.SUGGESTED)).cpu()
-        suggested = suggested[~self._trained_on[suggested]]
-        offered, position = torch.cat([drawn[:_WITH_LIKELY_CLASSES], suggested]), order.argsort()
-        analysis = {
-            "labels": images.labels.where(~self._trained_on, -1)[order],
-            "digests": torch.frombuffer(bytearray().join(images.digests), dtype=torch.uint8).view(
-                len(images), -1
-            )[order, :_DIGEST_BYTES],
-            "trained_on": self._trained_on[order],
-            "sampled": position[: health.SAMPLE],
-            "review_order": position[drawn],
-            "suggested": position[suggested],
-            "likely_rows": position[offered],
-            "likely_classes": self._likely_classes(offered, fit_of(adapter).probs),
-            # The settings name files as they were typed, and `review` repeats them from anywhere.
-            "working_folder": torch.tensor(list(bytes(Path.cwd())), dtype=torch.uint8),
-        }
-        for moment, outputs, decision in zip(
-            ("before", "after"), self._outputs, self._decisions, strict=True
-        ):
-            analysis |= {
-                f"predicted_{moment}": decision.labels[order],
-                f"confidence_{moment}": decision.confidence[order],
-                f"features_{moment}": F.normalize(outputs.features[: health.SAMPLE]).half(),
-            }
-        if (scores := self._decisions[1].unknown_scores) is not None:
-            analysis["unknown_scores"] = scores[order]
-        return {
-            PREDICTIONS: table.getvalue().encode(errors="surrogateescape"),
-            ANALYSIS: tensor_bytes(analysis),
-            **self._review_files(drawn[: review.FIRST_DRAW].tolist(), suggested.tolist()),
-        }
+def review_files(
+    images: ImageSet,
+    adapter: Adapter,
+    outputs: tuple[Outputs, Outputs],
+    decisions: tuple[Decision, Decision],
+    trained_on: Tensor,
+    seed: int,
+) -> dict[str, bytes]:
+    """`review.csv` with its pictures, and `analysis.safetensors`, which `report`, `review` and `check` read.
 
-    def _likely_classes(self, rows: Tensor, probs: Tensor) -> Tensor:
-        """By both models and all the evidence together."""
-        votes = probs[rows.to(probs.device)].cpu()
-        for outputs in self._outputs:
-            votes += outputs.logits[rows.to(outputs.logits.device)].cpu().softmax(dim=1)
-        return votes.topk(min(review.CHOICES, votes.shape[1])).indices
+    `outputs` and `decisions` are those of the original model and of the adapted one. `trained_on` marks the
+    images whose true labels the model has been given, and which are not asked for again.
+    """
+    before, after = decisions
+    changed = ((before.labels != after.labels) & ~trained_on).nonzero()[:, 0]
+    drawn = changed[generator(seed, Stream.REVIEW).permutation(len(changed))]
+    suggested = torch.as_tensor(adapter.suggest(review.SUGGESTED)).cpu()
+    suggested = suggested[~trained_on[suggested]]
+    offered = torch.cat([drawn[:_WITH_LIKELY_CLASSES], suggested])
 
-    def _review_files(self, drawn: list[int], suggested: list[int]) -> dict[str, bytes]:
-        """A dataset's items have no files, so those that are to be labelled get one."""
-        images, digest = self._images, self._images.digest()
-        paths = {at: review.listed_path(images.name(at), digest) for at in drawn + suggested}
-        kept, pictures = images.pixels and images.pixels.kept, {}
-        for at, path in paths.items():
-            if isinstance(source := images.sources[at], DatasetItem):
-                index = torch.tensor([at])
-                square = kept.get(index)[0].cpu().numpy() if kept and kept.has(index) else None
-                picture = source.picture() if square is None else Image.fromarray(square)
-                pictures[path] = item_picture(picture, images.digests[at])
-        return {REVIEW: review.blank_file([paths[at] for at in drawn]), **pictures}
+    order = torch.tensor(images.listed_order)
+    listed_row = order.argsort()
+    digests = _as_tensor(b"".join(images.digests)).view(len(images), -1)
+    analysis = {
+        "names": _as_tensor(b"\0".join(os.fsencode(images.name(index)) for index in images.listed_order)),
+        "labels": images.labels.where(~trained_on, -1)[order],
+        "digests": digests[order, :_DIGEST_BYTES],
+        "trained_on": trained_on[order],
+        "predicted_before": before.labels[order],
+        "predicted_after": after.labels[order],
+        "confidence_before": before.confidence[order],
+        "confidence_after": after.confidence[order],
+        "sampled": listed_row[: health.SAMPLE],
+        "features_after": F.normalize(outputs[1].features[: health.SAMPLE]).half(),
+        "review_order": listed_row[drawn],
+        "suggested": listed_row[suggested],
+        "likely_rows": listed_row[offered],
+        "likely_classes": _likely_classes(offered, fit_of(adapter).probs, outputs),
+        # The settings name files as they were typed, and `review` repeats them from anywhere.
+        "working_folder": _as_tensor(bytes(Path.cwd())),
+    }
+    if after.unknown_scores is not None:
+        analysis["unknown_scores"] = after.unknown_scores[order]
+
+    first_draw = drawn[: review.FIRST_DRAW].tolist()
+    images_digest = images.digest()
+    paths = {
+        index: review.listed_path(images.name(index), images_digest)
+        for index in first_draw + suggested.tolist()
+    }
+    files = {
+        ANALYSIS: tensor_bytes(analysis),
+        REVIEW: review.blank_file([paths[index] for index in first_draw]),
+    }
+    for index, path in paths.items():
+        source = images.sources[index]
+        if isinstance(source, DatasetItem):  # it has no file of its own to show
+            files[path] = item_picture(_picture_of(images, index, source), images.digests[index])
+    return files
+
+
+def _likely_classes(rows: Tensor, probs: Tensor, outputs: tuple[Outputs, Outputs]) -> Tensor:
+    """The classes to offer for these images, by the labelling's `probs` and both models together."""
+    votes = probs[rows.to(probs.device)].cpu()
+    for model in outputs:
+        votes += model.logits[rows.to(model.logits.device)].cpu().softmax(dim=1)
+    return votes.topk(min(review.CHOICES, votes.shape[1])).indices
+
+
+def _picture_of(images: ImageSet, index: int, item: DatasetItem) -> Image.Image:
+    """The pixels that the model saw, if they were kept: a dataset may give others each time."""
+    kept = images.pixels and images.pixels.kept
+    indices = torch.tensor([index])
+    if kept and kept.has(indices):
+        return Image.fromarray(kept.get(indices)[0].cpu().numpy())
+    return item.picture()
+
+
+def _as_tensor(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)

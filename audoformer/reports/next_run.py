@@ -14,7 +14,7 @@ from audoformer.reports.stored_run import StoredRun
 from audoformer.reports.wording import counted
 from audoformer.runs import review
 from audoformer.runs.folder import run_destination
-from audoformer.runs.migrations import Beginning
+from audoformer.runs.migrations import first_version
 from audoformer.runs.names import REVIEW, STAGES
 from audoformer.runs.predictions import as_text
 from audoformer.settings import Settings, flag, names_for, resolve
@@ -145,7 +145,7 @@ def _settings_to_repeat(run: StoredRun, is_state_dict: bool) -> dict[str, Any]:
     used_default_method = (
         stored["method"] == Settings.method
         and stored["pseudo_labels"] == Settings.pseudo_labels
-        and not Beginning(run.summary.inputs).former_defaults
+        and first_version(run.summary.inputs) > 2
     )
     if used_default_method:
         if stored["epochs"]:

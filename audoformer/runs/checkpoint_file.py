@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor
 
 from audoformer.errors import InputError
-from audoformer.runs.migrations import FORMAT_VERSION, require_known_format, upgraded_checkpoint
-from audoformer.runs.storage import tensor_bytes
+from audoformer.runs.checkpoint_migrations import upgraded_checkpoint
+from audoformer.runs.migrations import FORMAT_VERSION, require_known_format
 
 
 def checkpoint_bytes(state: Mapping[str, Tensor], facts: Mapping[str, Any]) -> bytes:
-    return tensor_bytes(state, {"facts": json.dumps({"format_version": FORMAT_VERSION, **facts})})
+    """The tensors of `state` must be on the host, and share no memory."""
+    tensors = {name: tensor.contiguous() for name, tensor in state.items()}
+    return save(tensors, {"facts": json.dumps({"format_version": FORMAT_VERSION, **facts})})
 
 
 def read_facts(file: Path) -> dict[str, Any]:
@@ -26,9 +29,11 @@ def read_facts(file: Path) -> dict[str, Any]:
 
 
 def read_state(file: Path) -> dict[str, Tensor]:
+    """The tensors, in today's form."""
+    version = read_facts(file)["format_version"]
     with _opened(file) as content:
         state = {name: content.get_tensor(name).clone() for name in content.offset_keys()}
-    return upgraded_checkpoint(state, read_facts(file)["format_version"])
+        return upgraded_checkpoint(state, version)
 
 
 @contextmanager

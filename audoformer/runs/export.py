@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError
 
 from audoformer.errors import InputError, TrainingError
+from audoformer.models.fingerprint import fingerprint
 from audoformer.models.libraries import other_formats
 from audoformer.models.libraries.dispatch import save_folder
 from audoformer.models.libraries.original_form import original_checkpoint, original_state_dict
@@ -18,10 +19,11 @@ from audoformer.models.network import AudoFormer
 from audoformer.runs.destination import Destination, writing_to
 from audoformer.runs.folder import holds_run
 from audoformer.runs.inputs import CLASS_LIST, PROCESSOR, input_files
+from audoformer.runs.migrations import weights_digest
 from audoformer.runs.names import STAGES
 from audoformer.runs.onnx_export import onnx_bytes
 from audoformer.runs.opening import open_model, run_folder, run_of_module
-from audoformer.runs.storage import CONFIG, WEIGHTS, model_digest, tensor_bytes
+from audoformer.runs.storage import CONFIG, WEIGHTS, tensor_bytes
 from audoformer.settings import names_for
 
 # `.pth.tar` is no archive, but a common name for a checkpoint.
@@ -109,7 +111,8 @@ def _holds_ancestor(path: Path, ancestors: list[dict[str, str]], settings: Mappi
         model, _ = open_model(path, chosen)
     except InputError:
         return False
-    return model_digest(model) in [ancestor["digest"] for ancestor in ancestors]
+    digests = fingerprint(model).digest, weights_digest(model)  # runs before format version 4 have the second
+    return any(ancestor["digest"] in digests for ancestor in ancestors)
 
 
 def _names_file(out: Path) -> bool:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,14 @@ from torch import Tensor
 from audoformer.errors import InputError, TrainingError
 from audoformer.files import json_bytes
 from audoformer.reporting import Reporter
-from audoformer.runs import checkpoint_file
+from audoformer.runs import checkpoint_file, review
+from audoformer.runs.background import Background
 from audoformer.runs.destination import LOCK, Destination, ledger
-from audoformer.runs.migrations import FORMAT_VERSION, Beginning, require_known_format, upgraded_inputs
+from audoformer.runs.migrations import FORMAT_VERSION, require_known_format, upgraded_inputs
 from audoformer.runs.names import (
     ANALYSIS,
     CHECKPOINT,
+    CONFIG,
     LINEAGE,
     METRICS,
     NEW_METRICS,
@@ -28,9 +30,9 @@ from audoformer.runs.names import (
     REVIEW_DRAWN,
     STAGES,
     SUMMARY,
+    WEIGHTS,
 )
 from audoformer.runs.results import Summary
-from audoformer.runs.storage import CONFIG, WEIGHTS
 from audoformer.runtime.launch import is_writer
 from audoformer.settings import SETTINGS, flag, shown
 
@@ -45,7 +47,7 @@ _SET_ASIDE = {REVIEW: "filled"} | dict.fromkeys(
 
 
 class RunFolder:
-    """Only the writing process changes it."""
+    """The folder that a job writes. Where several processes share the job, only the first changes it."""
 
     def __init__(
         self, path: str | Path, overwrite: bool, resume: bool, inputs: Iterable[Path] = (), job: str = "adapt"
@@ -58,12 +60,16 @@ class RunFolder:
         self._metrics = METRICS
         self._board: Any = None
         self._job = job
+        self._is_locked = False
         self._destination = run_destination(self.path, inputs)
         self._require_room()
+        self.background = Background()
+        """Writes the log and the checkpoints while the job goes on."""
+        self.stored_inputs = self._read_stored_inputs()
+        """The inputs of the work that --resume would go on from. They are empty for new work."""
 
-    @cached_property
-    def _resumed_inputs(self) -> dict[str, Any]:
-        """Of the work that --resume would go on from. What is wrong with it is said later."""
+    def _read_stored_inputs(self) -> dict[str, Any]:
+        """If they cannot be read, `earlier_work` says why."""
         if not self.resume:
             return {}
         try:
@@ -74,12 +80,8 @@ class RunFolder:
             return {}
 
     @property
-    def beginning(self) -> Beginning:
-        return Beginning(self._resumed_inputs)
-
-    @property
     def stage(self) -> str | None:
-        """Of the run that it holds."""
+        """The job that wrote the run in it, "source" or "adapt", if it holds one."""
         return _stage_in(self.path)
 
     def _holds(self, *names: str) -> list[str]:
@@ -111,19 +113,26 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        if not is_writer():
+        """Keeps other jobs out of the folder. A job that holds the lock may enter again."""
+        if self._is_locked or not is_writer():
             yield
             return
         with self._destination.locked():
             self._require_room()  # again, since a run may have ended while the images were being checked
+            self._is_locked = True
             try:
                 yield
             finally:
+                self._is_locked = False
                 if self._board:
                     self._board.close()
 
-    def earlier_work(self, inputs: Mapping[str, Any]) -> dict[str, Any] | Summary | None:
-        """With --resume: the facts of a checkpoint, or the summary of a finished run, for these inputs."""
+    def earlier_work(self, inputs: Mapping[str, Any], same_model: bool) -> dict[str, Any] | Summary | None:
+        """With --resume: the facts of a checkpoint, or the summary of a finished run.
+
+        It must have had these `inputs`. Models are compared by their fingerprints, so the caller says whether
+        it had the `same_model`.
+        """
         if not (self.resume and self._holds(CHECKPOINT, SUMMARY)):
             return None
         try:
@@ -132,7 +141,8 @@ class RunFolder:
                 if self._holds(CHECKPOINT)
                 else read_summary(self.path)
             )
-            self._require_same(found.inputs if isinstance(found, Summary) else found["inputs"], inputs)
+            earlier = found.inputs if isinstance(found, Summary) else found["inputs"]
+            self._require_same(upgraded_inputs(earlier), inputs, same_model)
         except InputError:
             if self.overwrite and not self._holds(CHECKPOINT):  # a finished run stays whole until replaced
                 self._destination.require(FILES)
@@ -140,9 +150,12 @@ class RunFolder:
             raise
         return found
 
-    def _require_same(self, earlier: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
-        earlier = upgraded_inputs(earlier)
-        changed = [name for name, value in inputs.items() if earlier.get(name, value) != value]
+    def _require_same(self, earlier: Mapping[str, Any], inputs: Mapping[str, Any], same_model: bool) -> None:
+        changed = [
+            name for name, value in inputs.items() if name != "model" and earlier.get(name, value) != value
+        ]
+        if not same_model:
+            changed.append("model")
         # Settings such as the seed shape the model too, so they are named first and alone.
         changes = [
             f"{flag(name)} was {shown(name, earlier[name])} and is now {shown(name, inputs[name])}"
@@ -156,7 +169,7 @@ class RunFolder:
             )
 
     def start(self, facts: Mapping[str, Any] | None, tensorboard: bool, reporter: Reporter) -> None:
-        """Go back to a checkpoint's log, or to none."""
+        """Begin the log: empty, or as it was at the checkpoint with these `facts`."""
         if not is_writer():
             return
         self._destination.reporter = reporter
@@ -174,16 +187,21 @@ class RunFolder:
             )
 
     def log(self, line: dict[str, Any]) -> None:
-        if not is_writer():
-            return
+        if is_writer():
+            self.background.start(partial(self._write_log, line))
+
+    def _write_log(self, line: dict[str, Any]) -> None:
         self._lines.append(json.dumps(line) + "\n")
         with self._writing():
             self._destination.append(self._metrics, self._lines)
-        for name, value in line.items() if self._board else ():
-            if isinstance(value, float):
+        for name, value in line.items():
+            if self._board and isinstance(value, float):
                 self._board.add_scalar(f"{line['event']}/{name}", value, line["step"])
 
     def save_checkpoint(self, state: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+        self.background.start(partial(self._write_checkpoint, state, facts))
+
+    def _write_checkpoint(self, state: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
         content = checkpoint_file.checkpoint_bytes(state, {**facts, "metrics": self._lines})
         with self._writing():
             self._destination.write({CHECKPOINT: content}, interim=True)
@@ -194,8 +212,9 @@ class RunFolder:
             METRICS: "".join(self._lines).encode(),
             SUMMARY: json_bytes({"format_version": FORMAT_VERSION, **asdict(summary)}),
         }
+        obsolete = {*FILES, ledger.INTERIM, *review.obsolete_files(self._destination)} - {LOCK}
         with self._writing():
-            self._destination.write({**files, **last}, obsolete={*FILES, ledger.INTERIM} - {LOCK})
+            self._destination.write({**files, **last}, obsolete)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

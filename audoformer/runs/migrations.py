@@ -1,31 +1,27 @@
 """The format's version, and how what an earlier version stored becomes today's form."""
 
-import copy
 import hashlib
 import io
 import json
 import re
-from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 
-from audoformer.core.outputs import Outputs
 from audoformer.data.datasets import pixel_digest
 from audoformer.errors import InputError
-from audoformer.models.libraries.vit_conversion import antialiases_positions
-from audoformer.models.network import AudoFormer
-from audoformer.settings import SETTINGS
+from audoformer.settings import PROMPT, SETTINGS
 
-FORMAT_VERSION = 3
+if TYPE_CHECKING:
+    from audoformer.models.network import AudoFormer
+
+FORMAT_VERSION = 4
 _ADDED_SETTINGS = ("mean", "std", "guide", "prompt", "labels", "unknown", "resize")
-"""Since version 1."""
-_FORMER_DEFAULTS = {"beta": 0.1, "epochs": 2, "lr": 0.01}
-"""A run that began with one of these keeps it when it is resumed, since its command need not name it."""
+"""The settings that version 1 did not have."""
+_DEFAULTS_BEFORE_VERSION_3 = {"beta": 0.1, "epochs": 2, "lr": 0.01}
 
 
 def require_known_format(content: Mapping[str, Any]) -> None:
@@ -36,45 +32,43 @@ def require_known_format(content: Mapping[str, Any]) -> None:
         )
 
 
-class Beginning(NamedTuple):
-    """Work that began in an older format keeps to that format's ways when it is resumed."""
+def first_version(inputs: Mapping[str, Any]) -> int:
+    """The format in which the work with these stored inputs began. New work has no inputs."""
+    return int(inputs.get("began_as", 1)) if inputs else FORMAT_VERSION
 
-    inputs: Mapping[str, Any]
-    """What it stored of its inputs; empty for new work."""
 
-    @property
-    def version(self) -> int:
-        return int(self.inputs.get("began_as", 1)) if self.inputs else FORMAT_VERSION
+def former_defaults(inputs: Mapping[str, Any], job: str) -> dict[str, Any]:
+    """The settings that make today's code go on as the work began. Its command need not have named them."""
+    version = first_version(inputs)
+    defaults: dict[str, Any] = {}
+    if version < 4:
+        defaults["repairs"] = False
+    if version < 3:
+        for name, value in _DEFAULTS_BEFORE_VERSION_3.items():
+            if inputs.get(name) == value:
+                defaults[name] = value
+    if version < 2 and job == "adapt":
+        defaults["adm"] = True  # every model was given one, which its checkpoints hold
+    return defaults
 
-    @property
-    def former_defaults(self) -> dict[str, Any]:
-        former = _FORMER_DEFAULTS if self.version < 3 else {}
-        return {name: value for name, value in former.items() if self.inputs.get(name) == value}
 
-    @property
-    def always_has_adm(self) -> bool:
-        """Version 1 gave every model one, which its digest covered and its checkpoints hold."""
-        return self.version == 1
+def item_digest(version: int) -> Callable[[Image.Image], bytes]:
+    """How work that began in this version hashes a dataset's images. Its rows are in the digests' order."""
+    return _png_digest if version == 1 else pixel_digest
 
-    def can_compare(self, model: AudoFormer, adm_was_added: bool) -> bool:
-        """Whether the stored digest covered the same tensors as this model's does."""
-        if self.always_has_adm and (model.adm is None or adm_was_added):
-            return False
-        # Before version 3, a head that is followed by a temperature was taken out of its module.
-        return self.version > 2 or not any("product" in head for head in getattr(model.backbone, "heads", ()))
 
-    def digest_of(self, picture: Image.Image) -> bytes:
-        """Of a dataset's image. A checkpoint has its rows in the digests' order."""
-        if self.version > 1:
-            return pixel_digest(picture)
-        picture.save(buffer := io.BytesIO(), "PNG", compress_level=1)
-        return hashlib.sha256(buffer.getvalue()).digest()
+def _png_digest(picture: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    picture.save(buffer, "PNG", compress_level=1)
+    return hashlib.sha256(buffer.getvalue()).digest()
 
 
 def naming_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that name an experiment's folder, as in version 1, so that its runs are still found."""
+    """The inputs that name an experiment's folder, as in version 1, so that its runs are still found."""
     named = {name: value for name, value in inputs.items() if value or name not in _ADDED_SETTINGS}
-    return named | ({"adm": True} if named.get("adm", True) is None else {})
+    if "adm" in named and named["adm"] is None:
+        named["adm"] = True
+    return named
 
 
 def upgraded_analysis(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -89,6 +83,9 @@ def upgraded_analysis(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]
 
 def upgraded_config(config: dict[str, Any]) -> dict[str, Any]:
     """A model's `config.json`. Version 1 knew only timm's ViTs."""
+    # Imported here because it brings in timm, which the commands that open no model do without.
+    from audoformer.models.libraries.vit_conversion import antialiases_positions
+
     require_known_format(config)
     if config["format_version"] == 1:
         stored = config["architecture"]
@@ -108,71 +105,47 @@ def upgraded_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: SETTINGS[name].default for name in _ADDED_SETTINGS} | dict(inputs)
 
 
-def upgraded_lineage(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name.replace("memory.lots", "memory.keys"): tensor for name, tensor in tensors.items()}
+def had_this_model(inputs: Mapping[str, Any], model: "AudoFormer") -> bool:
+    """For work that began before version 4, which stored a digest of the weights and no fingerprint.
 
-
-def upgraded_checkpoint(state: Mapping[str, Tensor], version: int) -> dict[str, Tensor]:
-    """Up to version 2, each built-in method listed its tensors by name, with the bank among them."""
-    if version > 2:
-        return dict(state)
-    upgraded = {}
-    for name, tensor in state.items():
-        # In version 1, zeros stood for an ADM that had not run.
-        if version == 1 and re.search(r"/aux_\w+$", name) and not tensor.any():
-            continue
-        if re.match(r"method/(labelling|anchor|first_logits|settled|shares|class_prior)", name):
-            continue  # the labelling is made again from the images
-        name = re.sub(r"^method/banks/", "bank/", re.sub(r"/tokens$", "/embeddings", name))
-        upgraded[re.sub(r"^method/", "earlier_method/", name)] = tensor
-    return upgraded
-
-
-def upgraded_attributes(
-    stored: Mapping[str, Any],
-    started: Mapping[str, Any],
-    made: Sequence[Any],
-    refill: Callable[[Any, Any], Any],
-) -> Mapping[str, Any]:
-    """A method's attributes, from a checkpoint of version 1 or 2. Those of a user's method had a JSON layout.
-
-    `started` has them as `start` leaves them, and `made` its objects, which `refill` gives their state.
+    It is true too where that digest covered other tensors than the model has today, and so cannot tell.
     """
-    if "attributes" not in stored:
-        return stored
-    tensors, made = stored["attributes"], [part for part in made if isinstance(part, Tensor)]
-    sequences: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "Size": torch.Size}
-    sequences["Outputs"] = Outputs._make
+    version = first_version(inputs)
+    if version == 1 and model.adm is None:
+        return True
+    # Before version 3, a head that is followed by a temperature was taken out of its module.
+    if version < 3 and any("product" in head for head in getattr(model.backbone, "heads", ())):
+        return True
+    return bool(inputs["model"] == weights_digest(model))
 
-    def value_of(layout: list[Any], now: Any = None) -> Any:
-        match layout:
-            case "plain", value:
-                return value
-            case "tensor", key:
-                return tensors[key]
-            case "host" | "array" as kind, key:
-                return tensors[key].cpu() if kind == "host" else tensors[key].cpu().numpy()[()]
-            case "in place", (place, key):
-                return refill(made[place], tensors[key])
-            case "dict" | "special dict", items:
-                before = now if isinstance(now, dict) else {}
-                (filled := copy.copy(before)).clear()  # a defaultdict stays one
-                for key, part in ((value_of(key), part) for key, part in items):
-                    filled[key] = value_of(
-                        part, before[key] if isinstance(before, defaultdict) else before.get(key)
-                    )
-                return filled
-            case "deque", (items, most):
-                return deque(value_of(items), most)
-            case kind, items if kind in sequences:
-                earlier = iter(now if isinstance(now, list | tuple) else ())
-                return sequences[kind]([value_of(part, next(earlier, None)) for part in items])
-        kind, content = layout
-        if now is None:
-            raise InputError("Cannot resume: the method holds an object that its `start` does not make.")
-        if kind == "made":
-            return now
-        return refill(now, tensors[content] if kind == "parameter" else kind == "state" and value_of(content))
 
-    layouts = json.loads(tensors["layout"].cpu().numpy().tobytes())
-    return {name: value_of(layout, started.get(name)) for name, layout in layouts.items()}
+def weights_digest(model: "AudoFormer") -> str:
+    """What versions 1 to 3 knew a model by."""
+    digest = hashlib.sha256(repr((model.rows, model.preprocessing)).encode())
+    digest.update((model.preprocessing.library or "").encode())
+    for tensor in model.state_dict().values():
+        digest.update(tensor.cpu().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def upgraded_lineage(
+    stored: Mapping[str, Tensor], config: Mapping[str, Any]
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and the facts of a run's `lineage.safetensors`. Before version 4 it had no facts."""
+    tensors = {name.replace("memory.lots", "memory.keys"): tensor for name, tensor in stored.items()}
+    if "facts" in tensors:
+        return tensors, json.loads(tensors.pop("facts").numpy().tobytes())
+    settings, ancestors = config["settings"], config["lineage"]
+    if ancestors and ancestors["parent"] != ancestors["original"] and settings["epochs"]:
+        # Fine-tuning in a chain left the earlier backbone's embeddings among its own.
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("memory.")}
+    prompts = _prompts_before_version_4(config["class_names"], settings.get("prompt"))
+    guide = {"place": settings.get("guide"), "prompts": prompts, "fingerprint": None}
+    return tensors, {"model": None, "guide": guide}
+
+
+def _prompts_before_version_4(classes: list[str], prompt: str | None) -> list[str]:
+    if prompt is None and all(re.fullmatch(r"LABEL_\d+", name) for name in classes):
+        return []
+    words = [re.sub(r" \(\d+\)$", "", name).partition(", ")[0].replace("_", " ") for name in classes]
+    return [(prompt or PROMPT).replace("{}", word) for word in words]

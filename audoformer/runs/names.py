@@ -1,5 +1,7 @@
-"""The files of a run's folder, beside the model's two."""
+"""The files of a run's folder."""
 
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
 METRICS = "metrics.jsonl"
 NEW_METRICS = f"new-{METRICS}"
 """The log of a run that is to replace a finished one."""

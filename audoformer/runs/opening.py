@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -128,20 +128,6 @@ def with_new_heads(encoder: Encoder, classes: Sequence[str], settings: Settings)
         model.adm_use = "never"
     model.warnings = encoder.warnings
     return model
-
-
-class Pretrained(NamedTuple):
-    encoder: Encoder
-    preprocessing: Preprocessing
-    settings: Settings
-
-    def with_heads(self, classes: Sequence[str]) -> AudoFormer:
-        return with_new_heads(self.encoder, classes, self.settings)
-
-
-def open_backbone(chosen: Mapping[str, Any], module: Any = None) -> Pretrained:
-    encoder, settings = open_encoder(chosen, module)
-    return Pretrained(encoder, encoder.preprocessing, settings)
 
 
 def model_folder(model: Any) -> Path | None:

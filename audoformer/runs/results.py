@@ -27,6 +27,8 @@ class Summary:
     warnings: list[str]
     inputs: dict[str, Any]
     kept: str | None = None
-    """Which model an adaptation hands back: "original", "head" or "fine-tuned"."""
+    """Which model an adaptation hands back: "original", "head", "renormalised" or "fine-tuned"."""
     holdout_agreement: float | None = None
     """The percent of the images to which the model, fitted without them, gives the run's final label."""
+    estimated_accuracy: float | None = None
+    """The percent of later images like these that the returned model is expected to get right."""

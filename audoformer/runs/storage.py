@@ -1,6 +1,5 @@
 """Save and load a model as `config.json` and `model.safetensors`."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -21,18 +20,7 @@ from audoformer.models.network import AudoFormer, DomainMasks
 from audoformer.models.origin import Origin
 from audoformer.models.stored_run import RunRecord
 from audoformer.runs.migrations import FORMAT_VERSION, upgraded_config
-from audoformer.runs.names import LINEAGE
-
-CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-
-
-def model_digest(model: AudoFormer) -> str:
-    digest = hashlib.sha256(repr((model.rows, model.preprocessing)).encode())
-    digest.update((model.preprocessing.library or "").encode())
-    for tensor in model.state_dict().values():
-        digest.update(tensor.cpu().contiguous().numpy().data)
-    return digest.hexdigest()
+from audoformer.runs.names import CONFIG, LINEAGE, WEIGHTS
 
 
 def tensor_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:

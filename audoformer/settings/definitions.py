@@ -301,6 +301,10 @@ class Settings:
 
     own: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The values of the settings that the method declares."""
+    is_automatic: bool = False
+    """Whether the user left it to the run how far to go. Then `epochs` is only the most that it may take."""
+    repairs: bool = False
+    """Whether the run may repair the features before it fits the head."""
 
 
 SETTINGS: dict[str, Field[Any]] = {setting.name: setting for setting in fields(Settings) if setting.metadata}

@@ -8,6 +8,7 @@ from typing import Any
 from audoformer.errors import InputError
 from audoformer.settings.config_file import read_config
 from audoformer.settings.definitions import SETTINGS, Job, Settings, checked, flag, names_for
+from audoformer.settings.effects import NoEffect, check_effects
 
 USUAL_RATE = 1e-2
 """SGD's, where `lr` is left out."""
@@ -110,29 +111,34 @@ def choose(
             if "epochs" in layer:
                 epochs = layer.pop("epochs")
                 layer["source_epochs"] = checked("source_epochs", layer.get("source_epochs", epochs))
-    for name in keywords:
-        if name not in used:
-            raise InputError(f"{flag(name)} has no effect on this command.")
+    check_effects(keywords, [NoEffect(keywords.keys() - used, "on this command", is_refused=True)])
     return {name: value for name, value in (from_file | keywords).items() if name in used}
 
 
-def asks_for_steps(values: Mapping[str, Any]) -> bool:
-    departs = any(values.get(name, usual := SETTINGS[name].default) != usual for name in _OTHER_METHODS)
-    return departs or any(values.get(name) is not None for name in _OF_THE_STEPS)
+def _asks_for_training(values: Mapping[str, Any]) -> bool:
+    """Whether a setting makes sense only with training: another method, a rate or the weight of a loss."""
+    if any(values.get(name) is not None for name in _OF_THE_STEPS):
+        return True
+    return any(name in values and values[name] != SETTINGS[name].default for name in _OTHER_METHODS)
 
 
 def resolve(chosen: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> Settings:
     """Lay the user's choices over what a model hands down, and that over the preset."""
-    own = getattr(chosen.get("method"), "own_settings", {})  # see `methods.find_method`
+    own = getattr(chosen.get("method"), "own_settings", {})  # see `jobs.choosing.FoundMethod`
     values = {**PRESETS[chosen.get("preset", "default")], **own, **(inherited or {}), **chosen}
-    if asks_for_steps(values):
-        values = {"epochs": _EPOCHS_IF_ASKED} | values
+    is_automatic = "epochs" not in values and not _asks_for_training(values)
+    if not is_automatic:
+        values.setdefault("epochs", _EPOCHS_IF_ASKED)
     elif values.get("guide"):
-        values = {"epochs": _EPOCHS_WITH_A_GUIDE} | values
+        values["epochs"] = _EPOCHS_WITH_A_GUIDE
     if chosen.get("reference"):
         for name, plain in _REFERENCE.items():
             if chosen.get(name, plain) not in (plain, "auto"):
                 raise InputError(f"--reference runs plain PyTorch, so it cannot go with {flag(name)}.")
         values |= _REFERENCE
-    known = {name: value for name, value in values.items() if name in SETTINGS}
-    return Settings(**known, own={name: values[name] for name in own})
+    return Settings(
+        **{name: value for name, value in values.items() if name in SETTINGS},
+        own={name: values[name] for name in own},
+        is_automatic=is_automatic,
+        repairs=values.get("repairs", is_automatic),
+    )

@@ -1,11 +1,9 @@
-"""Whatever a method keeps on `self`, for a checkpoint.
+"""Whatever a method keeps on `self`, as part of a checkpoint.
 
-Tensors go into the checkpoint as they are. The containers around them are pickled, and read back by an
-unpickler that can build nothing else, so no code runs.
+The attributes are saved by `torch.save` and read with `weights_only`, so no code runs. Tensors, and the
+values that this loader does not know, are replaced by stand-ins, which `runs.checkpoint_layout` describes.
 """
 
-import io
-import pickle
 import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
@@ -17,6 +15,16 @@ from torch import Tensor
 
 from audoformer.core.outputs import Outputs
 from audoformer.errors import InputError
+from audoformer.runs.checkpoint_layout import (
+    PLAIN_TYPES,
+    Place,
+    from_layout,
+    kind_of,
+    layout_bytes,
+    read_layout,
+    stand_in,
+    to_layout,
+)
 from audoformer.training.methods.base import Method
 
 _CONTAINERS = (
@@ -32,96 +40,108 @@ _CONTAINERS = (
     torch.Size,
     Outputs,
 )
-_PLAIN = (*_CONTAINERS, bool, int, float, str, type(None))
-_BY_NAME = {(kind.__module__, kind.__name__): kind for kind in _PLAIN}
 
 
-def kept(method: Method) -> dict[str, Any]:
+def attributes_of(method: Method) -> dict[str, Any]:
+    """All that is on `self`, less what the trainer has put there."""
     return {
         name: value for name, value in vars(method).items() if name not in ("model", "settings", "device")
     }
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, Mapping | list | tuple):
-        for part in value.values() if isinstance(value, Mapping) else value:
+    """The values in nested lists, tuples and mappings."""
+    if isinstance(value, Mapping):
+        for part in value.values():
             yield from leaves(part)
         if isinstance(value, defaultdict):
             yield value.default_factory
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from leaves(part)
     else:
         yield value
 
 
 class MethodState:
-    """What `start` made is filled in place, since other tensors may view it and an optimiser may hold it."""
+    """Saves and restores a method that has just been started.
+
+    A resumed run calls `start` again. The tensors and objects that it makes are filled in place, because
+    other tensors may be views of them and an optimiser may hold them.
+    """
 
     def __init__(self, method: Method) -> None:
-        self._method, self._started = method, kept(method)
-        self.made = [part for part in leaves(self._started) if not _by_value(part)]
-        self._of_the_model = {id(part) for part in (*method.model.modules(), *method.model.parameters())}
+        self._method = method
+        self._started = attributes_of(method)
+        self._made = [value for value in leaves(self._started) if not _is_data(value)]
+        self._model_parts = {id(part) for part in (*method.model.modules(), *method.model.parameters())}
 
     def saved(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
-        places = {id(part): place for place, part in enumerate(self.made)}
-        names = {id(value): name for name, value in kept(self._method).items()}
+        attributes = attributes_of(self._method)
+        places: dict[int, Place] = {id(value): [name] for name, value in attributes.items()}
+        places |= {id(value): number for number, value in enumerate(self._made)}
+        made = {id(value) for value in self._made}
 
-        def stored(tensor: Tensor) -> tuple[str, bool]:
-            tensors[key := str(len(tensors))] = tensor.detach()
-            return key, tensor.is_cpu
+        def stored(kind: str, tensor: Tensor) -> Any:
+            key = str(len(tensors))
+            tensors[key] = tensor.detach()
+            return stand_in(kind, key, tensor.is_cpu)
 
-        class Pickler(pickle.Pickler):
-            def persistent_id(_, value: Any) -> tuple[Any, ...] | None:
-                if type(value) in _PLAIN or any(value is kind for kind in _PLAIN):
-                    return None
-                if _by_value(value):
-                    return "array", stored(torch.from_numpy(np.array(value)))
-                if isinstance(value, Tensor) and id(value) not in places:
-                    return "tensor", stored(value)
-                state: Any = None
-                if id(value) not in self._of_the_model:
-                    state = (
-                        value.detach() if isinstance(value, Tensor) else getattr(value, "state_dict", dict)()
-                    )
-                return "made", places.get(id(value), names.get(id(value))), state
+        def replaced(value: Any) -> Any:
+            if _is_numeric_array(value):
+                return stored("array", torch.from_numpy(np.array(value)))
+            if isinstance(value, Tensor) and id(value) not in made:
+                return stored("tensor", value)
+            state = None
+            if id(value) not in self._model_parts:
+                if isinstance(value, Tensor):
+                    state = stored("tensor", value)
+                else:
+                    state = to_layout(value.state_dict() if hasattr(value, "state_dict") else {}, replaced)
+            return stand_in("made", places.get(id(value)), state)
 
-        Pickler(file := io.BytesIO(), protocol=4).dump(kept(self._method))
-        return tensors | {"layout": torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)}
+        layout = to_layout(attributes, replaced)
+        return tensors | {"layout": layout_bytes(layout)}
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        class Unpickler(pickle.Unpickler):
-            def find_class(_, module: str, name: str) -> type:
-                if (module, name) not in _BY_NAME:
-                    raise InputError(
-                        f"Cannot resume: the checkpoint names {module}.{name}, which is not data."
-                    )
-                return _BY_NAME[module, name]
+        def revived(value: tuple[Any, ...]) -> Any:
+            if kind_of(value) == "made":
+                _, place, state = value
+                made = self._made_at(place)
+                return made if state is None else _refilled(made, from_layout(state, revived))
+            _, key, was_on_host = value
+            tensor = tensors[key].cpu() if was_on_host else tensors[key]
+            return tensor.numpy()[()] if kind_of(value) == "array" else tensor
 
-            def persistent_load(_, reference: tuple[Any, ...]) -> Any:
-                if reference[0] == "made":
-                    return self._refilled(*reference[1:])
-                kind, (key, on_host) = reference
-                tensor = tensors[key].cpu() if on_host else tensors[key]
-                return tensor.numpy()[()] if kind == "array" else tensor
+        vars(self._method).update(from_layout(read_layout(tensors["layout"]), revived))
 
-        vars(self._method).update(Unpickler(io.BytesIO(tensors["layout"].cpu().numpy().tobytes())).load())
+    def _made_at(self, place: Place | None) -> Any:
+        try:
+            if isinstance(place, int):
+                return self._made[place]
+            found = self._started
+            for key in place or [None]:
+                found = found[key]
+            return found
+        except (LookupError, TypeError):
+            raise InputError(
+                "Cannot resume: the method holds an object that its `start` does not make."
+            ) from None
 
-    def _refilled(self, place: int | str | None, state: Any) -> Any:
-        """By its place among what `start` made, or else by the name of its attribute."""
-        made = self.made[place] if isinstance(place, int) else self._started.get(place or "")
-        if made is None:
-            raise InputError("Cannot resume: the method holds an object that its `start` does not make.")
-        return made if state is None else refilled(made, state)
 
-
-def refilled(made: Any, state: Any) -> Any:
+def _refilled(made: Any, state: Any) -> Any:
     if isinstance(made, Tensor):
         state = state.to(made.device)
-        if (made.shape, made.dtype) != (state.shape, state.dtype):
+        if made.shape != state.shape or made.dtype != state.dtype:
             made.data = state
         elif not torch.equal(made, state):  # an expanded tensor cannot be written to
             made.data.copy_(state)
     elif hasattr(made, "load_state_dict"):
         made.load_state_dict(state)
+    elif isinstance(made, dict) and state:
+        made.clear()
+        made.update(state)
     elif not callable(made):
         warnings.warn(
             f"A checkpoint holds no {type(made).__name__}, so it is as `start` made it.", stacklevel=2
@@ -129,7 +149,10 @@ def refilled(made: Any, state: Any) -> Any:
     return made
 
 
-def _by_value(value: Any) -> bool:
-    return type(value) in _PLAIN or (
-        isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
-    )
+def _is_numeric_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+
+
+def _is_data(value: Any) -> bool:
+    """Whether a checkpoint holds the value itself, so that `start` need not make it."""
+    return type(value) in (*PLAIN_TYPES, *_CONTAINERS) or _is_numeric_array(value)

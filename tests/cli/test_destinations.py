@@ -17,7 +17,7 @@ import audoformer
 from audoformer.cli import main
 from audoformer.jobs import digits
 from audoformer.runs.destination.ledger import LEDGER
-from audoformer.training.loop import Loop
+from audoformer.training.trainer import Trainer
 from tests.support import CLASSES, QUICK, TINY, predictions, write_images
 
 ROOT = Path(__file__).parents[2]
@@ -103,10 +103,6 @@ def call(places, capsys, monkeypatch):
         monkeypatch.setattr(
             digits, name, lambda whole=whole, step=step: itertools.islice(whole(), 0, 20 * step, step)
         )
-    monkeypatch.setattr(
-        "audoformer.reports.page._Sections.sections", lambda _: {"evidence": [], "unknown_count": None}
-    )
-    monkeypatch.setattr("audoformer.reports.page._curves", lambda *_: "")
 
     def run(line, out, seed=1, size=48):
         with pytest.raises(SystemExit) as stop:
@@ -246,14 +242,14 @@ def test_a_run_is_not_written_over_by_another_command(call, places, tmp_path, na
 
 
 def test_what_is_edited_while_a_run_trains_is_renamed(call, places, tmp_path, monkeypatch):
-    out, run = shutil.copytree(places["run"], tmp_path / "out"), Loop.run
+    out, run = shutil.copytree(places["run"], tmp_path / "out"), Trainer.run
 
     def editing(*arguments):
         for name in ("predictions.csv", "review.csv", "report.html"):
             (out / name).write_text(f"my {name}")
         return run(*arguments)
 
-    monkeypatch.setattr(Loop, "run", editing)
+    monkeypatch.setattr(Trainer, "run", editing)
     status, err = call(WRITERS["adapt"].line + " --epochs 1", out)
     assert status == 0 and "predictions-kept-1.csv" in err and len(predictions(out / "predictions.csv")) == 9
     kept = [

@@ -3,7 +3,8 @@ import statistics
 
 import pytest
 
-from audoformer import InputError, jobs
+import audoformer
+from audoformer import InputError
 from audoformer.experiments import paper
 from audoformer.experiments import reproduce as module
 from audoformer.experiments.datasets import find_dataset
@@ -67,7 +68,7 @@ def test_office31_with_its_ablations(reproduce, tmp_path):
 
 
 def test_an_interrupted_experiment_picks_up_and_changed_settings_run_again(reproduce, tmp_path, monkeypatch):
-    adapt, calls = jobs.adapt, []
+    adapt, calls = audoformer.adapt, []
 
     def counted(*arguments, **options):
         calls.append(options["method"])
@@ -75,7 +76,7 @@ def test_an_interrupted_experiment_picks_up_and_changed_settings_run_again(repro
             raise KeyboardInterrupt
         return adapt(*arguments, **options)
 
-    monkeypatch.setattr(jobs, "adapt", counted)
+    monkeypatch.setattr("audoformer.experiments.workspace.adapt", counted)
     options = {"methods": ["shot", "aad"], "tasks": ["Rw-Ar"], "seeds": [0, 1], "alpha": 0.2}
     folders = ["Art", "Real World"]
     with pytest.raises(KeyboardInterrupt):
@@ -166,7 +167,7 @@ def test_a_sweep_tells_the_models_image_size_from_the_default_one(tmp_path, sour
 
 
 def test_a_sweep_can_train_more_blocks_than_its_model_did(tmp_path, backbone, source_images, target_images):
-    jobs.train_source(
+    audoformer.train_source(
         source_images, tmp_path / "m", backbone=backbone, image_size=32, train_blocks=1, **QUICK
     )
     sweep(target_images, tmp_path, {"train_blocks": [1, "all"]}, model=tmp_path / "m", epochs=1, **QUICK)

@@ -214,9 +214,9 @@ def test_a_chain_of_runs_keeps_what_the_original_knew(tmp_path, source_model, so
         data = write_images(tmp_path / f"week {week}", (9, 9, 0) if week % 2 else (8, 8, 8), 10 + week, 0.5)
         accuracy = audoformer.evaluate(model, data, **QUICK).accuracy
         summary = audoformer.adapt(model, data, tmp_path / f"run {week}", **settings)
-        assert summary.accuracy_before == accuracy and bool(summary.health["evidence"]["earlier_images"]) == (
-            week > 0
-        )
+        assert summary.accuracy_before == accuracy
+        remembers = week > 0 and summary.kept != "fine-tuned"  # embeddings of another backbone are dropped
+        assert bool(summary.health["evidence"]["earlier_images"]) == remembers
         model = tmp_path / f"run {week}"
     lineage = json.loads((model / "config.json").read_text())["lineage"]
     assert (lineage["original"]["name"], lineage["parent"]["name"]) == (

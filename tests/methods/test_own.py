@@ -26,9 +26,11 @@ import audoformer
 from audoformer import InputError
 from audoformer.experiments.reproduce import reproduce
 from audoformer.experiments.sweep import sweep
+from audoformer.jobs.choosing import choose, find_method
+from audoformer.runs.checkpoint_layout import layout_bytes
+from audoformer.runs.checkpoint_migrations import upgraded_checkpoint
 from audoformer.settings import resolve
 from audoformer.training.method_state import MethodState
-from audoformer.training.methods import choose, find_method
 from audoformer.training.methods.losses import information_maximisation
 from tests.support import (
     QUICK,
@@ -196,7 +198,6 @@ def test_a_wrong_command_says_what_is_wrong(command, in_folder, flags, message):
         (with_losses(Plain.losses, own_settings={"K": 1}), "lower case"),
         (with_losses(Plain.losses, own_settings={"margin": None}), "gives its type"),
         (with_losses(lambda self, step: {"entropy": step.forward().logits.sum()}), 'as "loss"'),
-        (with_losses(lambda self, step: step.forward().logits.detach().sum()), "has a gradient"),
         (with_losses(lambda self, step: step.forward().logits), "must be a scalar"),
         (with_losses(lambda self, step: Plain.losses(self, step) | {"step": 1}), "'step'"),
         (with_losses(lambda self, step: Plain.losses(self, step) | {"phase": "warm"}), "'phase' a str"),
@@ -288,6 +289,35 @@ def test_all_that_it_keeps_and_draws_resumes_exactly(tmp_path, source_model, tar
     assert second["steps"] == 3 and first["head"] != second["head"]
 
 
+class Renormalising(Plain):
+    """Takes no gradient: it only lets the backbone's BatchNorm see the images."""
+
+    def start(self):
+        self.model.requires_grad_(False)
+        for layer in self.model.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.train()
+
+    def losses(self, step):
+        step.forward()
+
+
+def test_a_method_may_take_no_gradient(tmp_path, target_images):
+    resnet = timm.create_model("test_resnet", num_classes=3)
+    summary = audoformer.adapt(resnet, target_images, tmp_path, method=Renormalising, image_size=32, **QUICK)
+    adapted = audoformer.load(tmp_path).backbone.module
+    assert torch.equal(adapted.conv1[0].weight, resnet.conv1[0].weight)
+    assert not torch.equal(adapted.bn1.running_mean, resnet.bn1.running_mean)
+    assert not [warning for warning in summary.warnings if "gradient" in warning]
+
+
+def test_a_gradient_that_was_lost_is_named_and_moves_no_weight(tmp_path, source_model, target_images):
+    method = with_losses(lambda self, step: step.forward().logits.detach().sum())
+    summary = audoformer.adapt(source_model, target_images, tmp_path, method=method, **QUICK)
+    assert "The method Faulty gave a loss with no gradient, which trains no weight." in summary.warnings
+    assert torch.equal(weights(tmp_path)["neck.0.weight"], weights(source_model)["neck.0.weight"])
+
+
 def test_a_checkpoint_cannot_name_code(backbone, tmp_path):
     class Hostile:
         def __reduce__(self):
@@ -295,7 +325,11 @@ def test_a_checkpoint_cannot_name_code(backbone, tmp_path):
 
     layout = torch.tensor(list(pickle.dumps({"steps": Hostile()})), dtype=torch.uint8)
     with pytest.raises(InputError, match="not data"):
-        MethodState(started(Plain(), tiny_model(backbone))).restore({"layout": layout})
+        upgraded_checkpoint({"method/layout": layout}, version=3)
+    with pytest.raises(InputError, match="not data"):
+        MethodState(started(Plain(), tiny_model(backbone))).restore(
+            {"layout": layout_bytes({"steps": Hostile()})}
+        )
     assert not (tmp_path / "ran").exists()
 
 
@@ -347,6 +381,7 @@ def adapt_in_several_ways(model, data, out):
         )
     torch.manual_seed(0)
     resnet = timm.create_model("test_resnet", num_classes=3)
+    audoformer.adapt(resnet, data, Path(out, "no gradient"), method=Renormalising, image_size=32, **settings)
     audoformer.adapt(resnet, data, Path(out, "tent"), method="tent", image_size=32, **settings)
 
 

@@ -9,13 +9,13 @@ from unittest import mock
 import timm
 import torch
 import transformers
+from audoformer.training.phases import Phases
 from cases import CASES, QUICK
 from PIL import Image
 from safetensors.torch import save_file
 
 import audoformer
 from audoformer.training.checkpoints import Occasion
-from audoformer.training.phases import Phases
 from tests.model.test_other_libraries import by_us, save_transformers, timm_model
 from tests.support import CLASSES, TINY, write_backbone, write_images
 

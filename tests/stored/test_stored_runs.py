@@ -32,7 +32,8 @@ def test_a_run_predicts_as_it_did_reports_and_adapts(run):
     assert tuple(row.label for row in rows) == labels
     assert [row.confidence for row in rows] == pytest.approx(confidences, abs=1e-3)
     assert audoformer.load(run).classes == CLASSES
-    assert "data:image/png" in audoformer.report(run, quiet=True).read_text()
+    section = "held-out accuracy" if run == "source" else "Class shares"
+    assert section in audoformer.report(run, quiet=True).read_text()
     summary = audoformer.adapt(run, "photos", "again", config="config.yaml", **QUICK)
     assert summary.accuracy_before == audoformer.evaluate(run, "photos", **QUICK).accuracy
     assert (summary.inputs["epochs"], summary.inputs["alpha"]) == (3, 0.2)

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 import audoformer
 from audoformer.runs.migrations import FORMAT_VERSION
-from audoformer.training.loop import Loop
+from audoformer.training.trainer import Trainer
 from tests.support import CLASSES, QUICK, TINY, weights, write_backbone, write_images
 
 
@@ -39,14 +39,14 @@ def write_runs():
     shrink(Path("source"))
     audoformer.adapt("source", "photos", "adapted", **settings)
 
-    step = Loop.step
+    step = Trainer.step
 
-    def stop_in_the_second_epoch(loop, batch):
-        if loop.optimiser.steps == loop.steps_per_epoch + 1:
+    def stop_in_the_second_epoch(trainer, batch):
+        if trainer.optimiser.steps == trainer.steps_per_epoch + 1:
             raise KeyboardInterrupt
-        return step(loop, batch)
+        return step(trainer, batch)
 
-    with mock.patch.object(Loop, "step", stop_in_the_second_epoch), contextlib.suppress(KeyboardInterrupt):
+    with mock.patch.object(Trainer, "step", stop_in_the_second_epoch), contextlib.suppress(KeyboardInterrupt):
         audoformer.adapt("source", "photos", "interrupted", **settings)
 
     torch.manual_seed(0)

@@ -14,11 +14,12 @@ from pathlib import Path
 import sklearn.cluster  # noqa: F401
 import torch._dynamo
 
-from audoformer import jobs
+import audoformer
+from audoformer.jobs.both_stages import run
 from audoformer.runs.background import Background
 
 backbone, source, target, out = sys.argv[1:]
-OURS = str(Path(jobs.__file__).parents[1])
+OURS = str(Path(audoformer.__file__).parent)
 SETTINGS = {
     "epochs": 2,
     "backbone": backbone,
@@ -46,7 +47,7 @@ def finishes(folder: str, kill_at: int | None, moments: tuple[str, ...]) -> bool
 
     try:
         sys.settrace(watch)
-        jobs.run(source, target, Path(out) / folder, resume=True, quiet=True, **SETTINGS)
+        run(source, target, Path(out) / folder, resume=True, quiet=True, **SETTINGS)
         os._exit(0)
     except BaseException:
         traceback.print_exc()
@@ -56,7 +57,7 @@ def finishes(folder: str, kill_at: int | None, moments: tuple[str, ...]) -> bool
 assert finishes("unbroken", None, ())
 draws = random.Random(0)
 for folder, moments, most in (
-    ("anywhere", ("loop.py", "probe.py", "optimiser.py"), 60),
+    ("anywhere", ("trainer.py", "probe.py", "optimiser.py"), 60),
     ("saving", ("staging.py",), 40),
 ):
     kills = 0

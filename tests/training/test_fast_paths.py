@@ -15,7 +15,8 @@ from audoformer.runtime import hardware
 from audoformer.runtime.processes import Processes
 from audoformer.settings import Settings
 from audoformer.training.feeds import PixelFeed, StateFeed
-from audoformer.training.runner import Runner
+from audoformer.training.methods.im import InformationMaximisation
+from audoformer.training.trainer import Trainer
 from tests.support import QUICK, assert_same_training, logged
 
 EXACT = {"cached_views": 0, "live_banks": False}
@@ -25,7 +26,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def adapt(tmp_path, source_model, confusing_images, monkeypatch):
-    monkeypatch.setattr("audoformer.training.loop._STEPS_BETWEEN_LOGS", 1)
+    monkeypatch.setattr("audoformer.training.trainer._STEPS_BETWEEN_LOGS", 1)
 
     def call(name, **settings):
         summary = audoformer.adapt(
@@ -123,11 +124,19 @@ def test_cached_views_keep_to_the_budget_and_take_turns(parts):
 
 def test_a_labelling_pass_changes_no_buffer_and_restores_each_mode(parts):
     model, loader = parts
-    model.train().adm.eval()
-    state = {key: value.clone() for key, value in model.state_dict().items()}
-    Runner(model, PixelFeed(loader, Settings()), Processes(CPU), "fp32").observe(
-        torch.arange(9), Reporter(quiet=True)
+    settings, some = Settings(precision="fp32"), torch.arange(9)
+    place = PixelFeed(loader, settings), settings, Processes(CPU), Reporter(quiet=True)
+    trainer = Trainer(
+        model,
+        InformationMaximisation(),
+        *place,
+        epochs=1,
+        train_indices=some,
+        eval_indices=some,
+        adm_use="always",
     )
+    state = {key: value.clone() for key, value in model.state_dict().items()}
+    trainer.observe(some)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert model.neck[1].training and not model.adm.norm1.training
 

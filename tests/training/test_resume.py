@@ -18,8 +18,8 @@ from audoformer import InputError, TrainingError
 from audoformer.runs.checkpoint_file import read_state
 from audoformer.runs.folder import read_summary
 from audoformer.training import checkpoints
-from audoformer.training.loop import Loop
 from audoformer.training.methods import ADAPTATIONS
+from audoformer.training.trainer import Trainer
 from tests.support import QUICK, TINY, logged, weights
 
 ADAPT = "adapt --model {model} --data {target} --out {tmp}/o --batch-size 12 --device cpu --precision fp32"
@@ -28,8 +28,8 @@ ADAPT += " --epochs 2"
 
 @pytest.fixture
 def before_step(monkeypatch):
-    """Calls an action once, before the step with this number, counted over all loops from now."""
-    step = Loop.step
+    """Calls an action once, before the step with this number, counted over all trainers from now."""
+    step = Trainer.step
 
     def arrange(number, action):
         numbers = iter(range(10**6))
@@ -39,7 +39,7 @@ def before_step(monkeypatch):
                 action()
             return step(*arguments)
 
-        monkeypatch.setattr(Loop, "step", watched)
+        monkeypatch.setattr(Trainer, "step", watched)
 
     return arrange
 
@@ -162,7 +162,7 @@ def test_changed_inputs_are_refused_by_name(tmp_path, command, before_step, targ
     [
         (lambda content: content[:-100], "damaged"),
         (lambda _: b"cos\nsystem\n(S'touch ran'\ntR.", "damaged"),
-        (lambda content: content.replace(b'version\\": 3', b'version\\": 4'), "Upgrade"),
+        (lambda content: content.replace(b'version\\": 4', b'version\\": 5'), "Upgrade"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_and_kept(tmp_path, command, before_step, damage, message):

@@ -9,19 +9,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import audoformer
 from audoformer.reporting import Reporter
 from audoformer.runs.storage import load_model
-from audoformer.runtime.hardware import choose_precision
 from audoformer.runtime.processes import Processes
 from audoformer.settings import Settings
 from audoformer.training.methods import ADAPTATIONS
 from audoformer.training.methods.source import SourceTraining
 from audoformer.training.placing import open_feed
-from audoformer.training.plan import Plan
-from audoformer.training.prepare import prepare_training
+from audoformer.training.trainer import Trainer
 from tests.support import QUICK, assert_same_training, default_method, image_set, logged
 
 
 @pytest.fixture(params=["source", "audoformer", "shot", "shot++", "aad", "nrc"])
-def started_loop(request, source_model, confusing_images):
+def started_trainer(request, source_model, confusing_images):
     def start(device, **chosen):
         model, images = load_model(source_model)[0], image_set(confusing_images)
         settings, everyone = Settings(batch_size=8, beta=0.1, epochs=2, **chosen), torch.arange(len(images))
@@ -31,20 +29,27 @@ def started_loop(request, source_model, confusing_images):
             method, adm_use = default_method(model, len(images), device), "in passes"
         else:
             method, adm_use = ADAPTATIONS[request.param](), "never"
-        plan = Plan(
-            method, model, settings, 2, everyone, everyone, adm_use, first_move=0.1 * (adm_use != "never")
-        )
         place = Processes(device), Reporter(quiet=True)
         feed = open_feed(model, images, settings, *place, 2, method.needs_pixels, adm_use != "never")
-        backends = {"precision": choose_precision(settings.precision, device)}
-        loop = prepare_training(plan, feed, *place, lambda _: None, backends)
-        loop.start()
-        return loop
+        trainer = Trainer(
+            model,
+            method,
+            feed,
+            settings,
+            *place,
+            epochs=2,
+            train_indices=everyone,
+            eval_indices=everyone,
+            adm_use=adm_use,
+            first_move=0.1 * (adm_use != "never"),
+        )
+        trainer.start()
+        return trainer
 
     return start
 
 
-def test_a_step_reads_no_value_and_has_no_shape_that_depends_on_one(started_loop):
+def test_a_step_reads_no_value_and_has_no_shape_that_depends_on_one(started_trainer):
     waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     seen = []
 
@@ -54,29 +59,29 @@ def test_a_step_reads_no_value_and_has_no_shape_that_depends_on_one(started_loop
             seen.append((op, bool(waiting & set(op.tags)) and not by_position))
             return op(*args, **(kwargs or {}))
 
-    loop = started_loop(torch.device("cpu"))
-    batch = next(loop.runner.batches([torch.arange(8)], 0))
-    loop.step(batch)  # the first reads how far the embeddings moved
+    trainer = started_trainer(torch.device("cpu"))
+    batch = next(trainer.batches([torch.arange(8)], 0))
+    trainer.step(batch)  # the first reads how far the embeddings moved
     with Watch():
-        loop.step(batch)
+        trainer.step(batch)
     assert any("fused_sgd" in str(op) for op, _ in seen)
     assert [op for op, waits in seen if waits] == []
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("settings", [{}, {"precision": "fp16"}, {"train_blocks": 1}], ids=str)
-def test_steps_on_a_gpu_never_synchronise(started_loop, settings):
-    loop = started_loop(torch.device("cuda", 0), **settings)
-    list(loop.epoch(0))
-    steps = loop.epoch(1)
+def test_steps_on_a_gpu_never_synchronise(started_trainer, settings):
+    trainer = started_trainer(torch.device("cuda", 0), **settings)
+    list(trainer.epoch(0))
+    steps = trainer.epoch(1)
     next(steps)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for _ in range(loop.steps_per_epoch - 2):
+        for _ in range(trainer.steps_per_epoch - 2):
             next(steps)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert loop.optimiser.steps == 2 * loop.steps_per_epoch - 1
+    assert trainer.optimiser.steps == 2 * trainer.steps_per_epoch - 1
 
 
 @pytest.fixture

@@ -27,10 +27,6 @@ class Guide(NamedTuple):
     prompts: list[str]
     """The text that it was asked for each class. Empty if it is used as a plain encoder."""
 
-    @property
-    def network(self) -> Any:
-        return self.encoder
-
     def evidence(self, embeddings: Tensor) -> dict[str, Tensor]:
         """The keywords for `Adapter.fit`, from the encoder's embeddings of the images."""
         if self.texts is None:

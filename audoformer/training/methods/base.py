@@ -1,4 +1,4 @@
-"""What the training loop trains towards. `Adaptation` and `Step` are public, so nothing of theirs can go."""
+"""What the trainer trains towards. `Adaptation` and `Step` are public, so nothing of theirs can go."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -49,8 +49,11 @@ class Method(ABC):
         return
 
     @abstractmethod
-    def losses(self, step: Step) -> Mapping[str, Tensor] | Tensor:
-        """The scalar to minimise: alone, or as "loss" among further terms for the log."""
+    def losses(self, step: Step) -> Mapping[str, Tensor] | Tensor | None:
+        """The scalar to minimise: alone, or as "loss" among further terms for the log.
+
+        A method that takes no gradient returns None, or terms that have none.
+        """
 
 
 class Adaptation(Method):

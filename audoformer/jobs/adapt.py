@@ -1,0 +1,256 @@
+"""`adapt`: from a model and images to a run.
+
+    images --> embed --> repair the features --> embed again --> Adapter.fit --> perhaps fine-tune
+           --> verdict and estimated accuracy --> the run folder
+
+Each step gives a candidate, and the run hands back the best one, which may be the original model.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from audoformer.core import memory
+from audoformer.core.adapter import Adapter, fit_of
+from audoformer.core.caller_state import default_torch_state
+from audoformer.core.evidence import Evidence
+from audoformer.core.fitting import Fit
+from audoformer.core.outputs import Outputs
+from audoformer.core.space import NEIGHBOURS
+from audoformer.data.image_set import ImageSet, list_data, locations_in
+from audoformer.data.reader import ImageReader
+from audoformer.errors import TrainingError
+from audoformer.jobs import fine_tuning
+from audoformer.jobs.adapted_run import Adapted, Result, describe_run
+from audoformer.jobs.arguments import Data, Location, Model, Setting
+from audoformer.jobs.choosing import choose
+from audoformer.jobs.given_evidence import GivenEvidence, open_given_evidence
+from audoformer.jobs.job import Job, open_run_folder, require_enough
+from audoformer.jobs.machine import running
+from audoformer.jobs.repair import repair_features
+from audoformer.jobs.unused_settings import refuse_unused, unused_in_adaptation
+from audoformer.models.embedding.embed import embed
+from audoformer.models.fingerprint import Encoder, Fingerprint, fingerprint
+from audoformer.models.head_update import absorb_exactly, head_inputs, head_outputs, through_head
+from audoformer.models.libraries.rebuilding import record
+from audoformer.models.network import AudoFormer
+from audoformer.runs.lineage import Lineage
+from audoformer.runs.opening import open_model
+from audoformer.runs.predictions import decide
+from audoformer.runs.results import Summary
+from audoformer.settings import Settings, is_guarded
+from audoformer.training.feeds import PixelFeed
+from audoformer.training.forward import embed_from_feed
+from audoformer_kernels import knn
+
+
+@default_torch_state()
+def adapt(
+    model: Model,
+    data: Data,
+    out: Location,
+    *,
+    config: Location | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    quiet: bool = False,
+    **settings: Setting,
+) -> Summary:
+    """Adapt a model to images.
+
+    Args:
+        model: any classifier that ends in a linear layer. It is never changed.
+        data: the images. Labels that come with them only score the result.
+        out: the run folder to write.
+        config: a YAML file of settings, which the keywords win over.
+        overwrite: replace a run that `out` holds. It never replaces a file of yours, or one that you edited.
+        resume: go on from the last checkpoint in `out`, if there is one.
+        quiet: print nothing.
+        settings: such as `epochs=0`, `guide` and `unknown`. `labels` takes all that `data` does,
+            and `method` a subclass of `Adaptation` too, whose own settings are then keywords.
+
+    Returns:
+        The fields of the run's `summary.json`, with the verdict in `health`.
+    """
+    labelled = take_labels(settings)
+    chosen = choose(settings, config, "adapt")
+    refuse_unused(chosen, settings)
+    folder = open_run_folder("adapt", out, overwrite, resume, chosen, data, labelled, config, model=model)
+    job = Job("adapt", chosen, folder, quiet)
+    network, job.settings = open_model(model, job.asked, device=job.device)
+    given_evidence = open_given_evidence(job, network, labelled)
+    lineage = take_model(job, network, model)
+    job.warn_of_unused(unused_in_adaptation(network, job.settings))
+    return adapt_model(job, network, lineage, data, given_evidence)
+
+
+def adapt_model(job: Job, model: AudoFormer, lineage: Lineage, data: Data, given: GivenEvidence) -> Summary:
+    """The steps of the picture above. They change `model`, which is the job's own copy."""
+    images, embeddings, from_guide = _read_and_embed(job, model, data, given)
+    labels = given.labels_of(images).to(job.device)
+    job.inputs["images"] = images.digest()
+    if given.labels:
+        job.inputs["given_labels"] = images.digest(labels)
+
+    with job.folder.locked():
+        summary = job.finished_already()
+        if summary:
+            return summary
+        with job.working(model, images):
+            # The feed decodes and caches all that training needs, so it is opened only if it is used.
+            open_feed = functools.cache(lambda: fine_tuning.open_feed(job, model, images))
+            if embeddings is None:
+                embeddings = embed_from_feed(model, open_feed(), job.settings, job.processes)
+            original = _outputs(model, embeddings)
+            original_decision = decide(model, original)
+            evidence = Evidence(head_inputs(model, original), original.logits, labels, **from_guide)
+
+            repair = repair_features(job, model, images, evidence)
+            repaired = original
+            if repair.kept != "original":
+                (embeddings,) = embed([model], images.batches(), job.settings, job.reporter)
+                repaired = _outputs(model, embeddings.to(job.device))
+                evidence = evidence._replace(embeddings=head_inputs(model, repaired), logits=repaired.logits)
+
+            adapter = _new_adapter(job, given).fit(**evidence._asdict())
+            fit = fit_of(adapter)
+            earlier = _remembered_images(lineage, evidence) if repair.kept == "original" else None
+            adapted = _fine_tune_or_change_head(job, model, open_feed, fit, repaired, earlier)
+
+            result = Result(original, original_decision, repair, evidence, adapter, adapted, earlier)
+            run = describe_run(job, model, images, lineage, given, result)
+        return job.finish(run.files, images, run.before, run.after, run.labels, **run.findings)
+
+
+def take_model(job: Job, model: AudoFormer, given_as: Any) -> Lineage:
+    """Settle how far the job may go with this model, and read what the model's own run has stored."""
+    settings = job.settings
+    record(model.backbone)
+    known = fingerprint(model)
+    lineage = Lineage(model, given_as, known)
+    if settings.is_automatic:
+        # Of all changes, only one to the head can be kept away from a chain's earlier images.
+        if settings.epochs and (lineage.memory or not fine_tuning.can_learn(model, settings)):
+            settings = replace(settings, epochs=0)
+    elif lineage.memory and settings.epochs:
+        job.reporter.warn(
+            "Fine-tuning an adapted model can lose accuracy on the earlier kinds of image. "
+            "--epochs 0 keeps it."
+        )
+    fine_tuning.require_trainable(model, settings)
+    fine_tuning.require_domain_masks(model, settings)
+    job.take_model(model, settings, known)
+    return lineage
+
+
+def take_labels(settings: dict[str, Setting]) -> object:
+    """The `labels` keyword. It may be a dataset or several locations, so only its name stays a setting."""
+    labelled = settings.get("labels")
+    if labelled is not None:
+        settings["labels"] = ", ".join(map(str, locations_in(labelled))) or "a dataset"
+    return labelled
+
+
+def _read_and_embed(
+    job: Job, model: AudoFormer, data: Data, given: GivenEvidence
+) -> tuple[ImageSet, Tensor | None, dict[str, Tensor]]:
+    """The one reading of the files: the images, the model's embeddings, and the guide's outputs.
+
+    There are no embeddings yet where training is sure to cache views, from which they come far cheaper.
+    """
+    settings = job.settings
+    encoders: list[Encoder] = []
+    fingerprints: list[Fingerprint] = []
+    preprocessings = [model.preprocessing]
+    will_cache_views = settings.cached_views and model.backbone.state_shape is not None
+    embeds_now = settings.is_automatic or not (settings.epochs and will_cache_views)
+    if embeds_now:
+        encoders.append(model.eval())
+        fingerprints.append(job.fingerprint)
+    if given.guide and given.guide_fingerprint:
+        encoders.append(given.guide.encoder)
+        fingerprints.append(given.guide_fingerprint)
+        preprocessings.append(given.guide.encoder.preprocessing)
+
+    with job.reporter.showing_bars(), running(settings):
+        options = job.read_options(lambda: model.preprocessing)
+        listing = list_data(data, model.classes, job.reporter, "optional", options, given.images)
+        keep_pixels = settings.repairs or settings.epochs > 0
+        reader = ImageReader(listing, preprocessings, settings, job.device, job.reporter, keep_pixels)
+        to_train = model if settings.epochs else None
+        tables = embed(encoders, reader.batches(), settings, job.reporter, fingerprints, to_train)
+        images = reader.finish()
+        tables = [table[images.positions].to(job.device) for table in tables]
+    require_enough(images)
+    job.backends["loader"] = reader.loader
+    model.to(job.device)
+
+    from_guide = {}
+    if given.guide:
+        from_guide = given.guide.evidence(tables[-1])
+        given.guide = None  # its memory goes to the steps that follow
+    return images, tables[0] if embeds_now else None, from_guide
+
+
+def _outputs(model: AudoFormer, embeddings: Tensor) -> Outputs:
+    outputs = head_outputs(model, embeddings)
+    if not (outputs.embeddings.isfinite().all() and outputs.logits.isfinite().all()):
+        raise TrainingError("The model's output is not finite on these images. Try --precision fp32.")
+    return outputs
+
+
+def _new_adapter(job: Job, given: GivenEvidence) -> Adapter:
+    settings = job.settings
+    with job.reporter.relaying_warnings():
+        backend = "reference" if settings.reference else knn.resolve_backend(job.device, settings.knn)
+    job.backends["knn"] = backend
+    # Other methods mean neighbours of their own by --neighbours.
+    neighbours = settings.neighbours if settings.method == Settings.method else None
+    return Adapter(
+        given.class_shares, settings.unknown, settings.seed, neighbours=neighbours or NEIGHBOURS, knn=backend
+    )
+
+
+def _remembered_images(lineage: Lineage, evidence: Evidence) -> memory.Memory | None:
+    """A sample of the images of the chain's earlier runs, if it is in the space that the head reads now."""
+    earlier = lineage.memory
+    if earlier and earlier.evidence.embeddings.shape[1] == evidence.embeddings.shape[1]:
+        return earlier
+    return None
+
+
+def _fine_tune_or_change_head(
+    job: Job,
+    model: AudoFormer,
+    open_feed: Callable[[], PixelFeed],
+    fit: Fit,
+    before: Outputs,
+    earlier: memory.Memory | None,
+) -> Adapted:
+    """Leaves the model as it is to be saved: fine-tuned, with the fitted head, or as it came."""
+    settings = job.settings
+    verdict = fit.verdict
+    trains = settings.epochs > 0
+    if trains and settings.is_automatic:
+        trains = all(job.processes.collect(fine_tuning.may_pay(fit)))
+    if trains:
+        train = fine_tuning.train_and_check if is_guarded(settings) else fine_tuning.train_as_told
+        result = train(job, model, open_feed(), fit, before)
+        if isinstance(result, fine_tuning.FineTuned):
+            verdict = result.verdict.rejecting(float((fit.labels < 0).float().mean()))
+            return Adapted("fine-tuned", result.outputs, verdict, result.holdout_agreement)
+        verdict = verdict._replace(reasons=[*verdict.reasons, result.reason])
+
+    head = fit.head
+    if earlier and not verdict.is_harmful:
+        head = memory.sparing(head, fit.sample.evidence, earlier.evidence, fit.sample.inputs.prior > 0)
+        limited = fit.sample.verdict_on(head.apply(head_inputs(model, before), before.logits))
+        if limited.rank > verdict.rank:
+            verdict = limited
+    if verdict.is_harmful:
+        return Adapted("original", before, verdict, fit.holdout.agreement)
+    absorb_exactly(model, head, before.embeddings)
+    return Adapted("head", through_head(model, before), verdict, fit.holdout.agreement)

@@ -1,0 +1,162 @@
+"""What an adaptation writes: its model, what it found, and what later runs need."""
+
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from audoformer.core import health, memory, weights
+from audoformer.core.adapter import Adapter, fit_of
+from audoformer.core.evidence import Evidence
+from audoformer.core.outputs import Outputs
+from audoformer.core.unknown import fit_detector
+from audoformer.core.verdict import Verdict
+from audoformer.data.image_set import ImageSet
+from audoformer.jobs.classes_draft import suggest_classes
+from audoformer.jobs.given_evidence import GivenEvidence
+from audoformer.jobs.job import Job
+from audoformer.jobs.repair import Repair
+from audoformer.jobs.target_files import predictions_file, review_files
+from audoformer.models.fingerprint import fingerprint
+from audoformer.models.head_update import head_inputs
+from audoformer.models.network import AudoFormer
+from audoformer.reports.wording import advice_by_labels
+from audoformer.runs.lineage import Lineage, StoredGuide
+from audoformer.runs.predictions import Decision, decide
+from audoformer.runs.scores import score
+from audoformer.runs.storage import model_files
+from audoformer.settings import Settings
+
+
+class Adapted(NamedTuple):
+    """What fitting the head, and any fine-tuning, made of the repaired model."""
+
+    kept: Literal["original", "head", "fine-tuned"]
+    outputs: Outputs
+    verdict: Verdict
+    holdout_agreement: float
+
+
+class Result(NamedTuple):
+    """What the steps of an adaptation gave, in their order."""
+
+    original: Outputs
+    original_decision: Decision
+    repair: Repair
+    evidence: Evidence
+    """What the adapter was fitted to."""
+    adapter: Adapter
+    adapted: Adapted
+    earlier: memory.Memory | None
+    """The remembered images of the chain's earlier runs."""
+
+    @property
+    def kept(self) -> str:
+        """The summary's `kept`: the deepest change that the model has had."""
+        if self.adapted.kept == "fine-tuned" or self.repair.kept == "original":
+            return self.adapted.kept
+        return self.repair.kept
+
+    @property
+    def has_new_features(self) -> bool:
+        return self.kept not in ("original", "head")
+
+    @property
+    def remembered(self) -> memory.Memory | None:
+        """The earlier images, unless the features have changed: two backbones' embeddings cannot be mixed."""
+        return None if self.has_new_features else self.earlier
+
+
+class RunContent(NamedTuple):
+    files: dict[str, bytes]
+    before: Tensor
+    """The classes that the original model predicts."""
+    after: Tensor
+    labels: Tensor
+    """The true classes that score both, and -1 for an image that is not scored."""
+    findings: dict[str, Any]
+    """The fields of the summary that only an adaptation has."""
+
+
+def describe_run(
+    job: Job, model: AudoFormer, images: ImageSet, lineage: Lineage, given: GivenEvidence, result: Result
+) -> RunContent:
+    """`model` is the one to hand back."""
+    fit = fit_of(result.adapter)
+    after = result.adapted.outputs
+    if result.kept != "original":
+        _renew_detector(job, model, after, fit.unknown_scores)
+    old, new = result.original_decision, decide(model, after)
+
+    # An image whose label the model was given, in this run or earlier in its chain, is never scored.
+    is_given = (result.evidence.labels != -1).cpu()
+    trained_on = is_given | lineage.were_labelled(images.digests)
+    labels = images.labels.where(~trained_on, -1)
+
+    files = model_files(model, job.stored_settings, lineage.described(job.fingerprint.digest))
+    labelled = [digest for digest, flag in zip(images.digests, is_given.tolist(), strict=True) if flag]
+    files |= _lineage_file(job, model, lineage, given, result, labelled)
+    guide_logits = result.evidence.guide_logits
+    files |= predictions_file(
+        images,
+        new,
+        guide_labels=None if guide_logits is None else guide_logits.argmax(dim=1),
+        combined_labels=fit.labels if fit.guide_head or labelled else None,
+    )
+    files |= review_files(
+        images, result.adapter, (result.original, after), (old, new), trained_on, job.settings.seed
+    )
+    if job.settings.classes is None:
+        predicted = result.original.logits.argmax(dim=1).cpu()
+        files |= suggest_classes(images.classes, predicted, job.folder.path, job.reporter)
+
+    found = _health(job, result)
+    if job.settings.unknown and result.kept != "original":
+        found["evidence"]["unknown_share"] = float((new.labels < 0).float().mean())
+    old_scores, new_scores = (score(decision.labels, labels, images.classes) for decision in (old, new))
+    if old_scores and new_scores:
+        found |= advice_by_labels(old_scores.accuracy, new_scores.accuracy, result.adapted.verdict)
+    findings = {"health": found, "kept": result.kept, "holdout_agreement": result.adapted.holdout_agreement}
+    return RunContent(files, old.labels, new.labels, labels, findings)
+
+
+def _renew_detector(job: Job, model: AudoFormer, after: Outputs, unknown_scores: Tensor) -> None:
+    """The detector of images of no class reads the model's outputs, so a changed model needs a new one."""
+    if job.settings.unknown:
+        rows = slice(memory.capacity(len(model.classes)))
+        model.detector = fit_detector(after.embeddings[rows], after.logits[rows], unknown_scores[rows])
+    elif model.detector:
+        job.reporter.warn("The model found images of no class. Without --unknown, the new one does not.")
+        model.detector = None
+
+
+def _lineage_file(
+    job: Job, model: AudoFormer, lineage: Lineage, given: GivenEvidence, result: Result, labelled: list[bytes]
+) -> dict[str, bytes]:
+    after = result.adapted.outputs
+    now = Evidence(head_inputs(model, after), after.logits, result.evidence.labels)
+    sample = memory.joined(result.remembered, now, job.settings.seed).bounded()
+    guide = None
+    guide_head = fit_of(result.adapter).guide_head
+    if guide_head:
+        guide = StoredGuide(guide_head, given.guide_place, given.guide_prompts, given.guide_fingerprint)
+    final = fingerprint(model, unchanged_encoder=None if result.has_new_features else job.fingerprint)
+    return lineage.next_file(final, sample, guide, labelled)
+
+
+def _health(job: Job, result: Result) -> dict[str, Any]:
+    """The summary's `health`. This also gives the run's warnings about it."""
+    verdict = result.adapted.verdict
+    sample = fit_of(result.adapter).sample
+    found = result.adapter.health_ | verdict._asdict()
+    found |= health.compare(sample, result.original, result.adapted.outputs)
+    found["evidence"]["earlier_images"] = len(result.remembered.keys) if result.remembered else 0
+    found["untried"] = result.repair.untried
+    found["core_digest"] = weights.digest()
+    if job.settings.method == Settings.method:
+        for warning in result.adapter.warnings_:
+            job.reporter.warn(warning)
+    else:
+        found["assumed_shares"] = "equal"
+    if verdict.is_harmful and result.kept != "original":
+        job.reporter.warn(f"The verdict is {verdict.verdict}. {verdict.reasons[0]}")
+    return found
