@@ -246,7 +246,9 @@ def _fine_tune_or_change_head(
 
     head = fit.head
     if earlier and not verdict.is_harmful:
-        head = memory.sparing(head, fit.sample.evidence, earlier.evidence, fit.sample.inputs.prior > 0)
+        head = memory.limit_forgetting(
+            head, fit.sample.evidence, earlier.evidence, fit.sample.inputs.prior > 0
+        )
         limited = fit.sample.verdict_on(head.apply(head_inputs(model, before), before.logits))
         if limited.rank > verdict.rank:
             verdict = limited
