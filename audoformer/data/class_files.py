@@ -1,6 +1,7 @@
 """What the files of --classes and --class-shares mean: the classes to keep, their new names, their shares."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -75,7 +76,11 @@ def read_shares(setting: str, classes: Sequence[str]) -> Tensor:
         amounts = [_amount(rows[index]) if index in rows else 0.0 for index in range(len(classes))]
         _require_no_dotted_thousands(rows.values())
 
-        are_percentages = {row.value.endswith("%") for index, row in rows.items() if amounts[index] > 0}
+        are_percentages = {
+            row.value.endswith(("%", "\N{FULLWIDTH PERCENT SIGN}"))
+            for index, row in rows.items()
+            if amounts[index] > 0
+        }
         if not are_percentages:
             raise InputError("it gives no class a share.")
         if len(are_percentages) > 1:
@@ -89,7 +94,7 @@ def read_shares(setting: str, classes: Sequence[str]) -> Tensor:
 
 def _amount(row: ClassRow) -> float:
     """A count, a fraction or a percentage, with a decimal point or a decimal comma."""
-    text = re.sub(r"[\s%]", "", row.value)
+    text = re.sub(r"[\s%]", "", unicodedata.normalize("NFKC", row.value))
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         raise InputError(
             f"line {row.line}: {row.value} could be thousands or a decimal. Leave out the comma."
@@ -130,7 +135,7 @@ def _rows_by_class(rows: list[ClassRow], classes: Sequence[str]) -> dict[int, Cl
 
 def _hint_for(unknown: str, classes: Sequence[str], is_first: bool) -> str:
     key = class_key(unknown)
-    similar = [repr(name) for name in classes if key in class_key(name)]
+    similar = [repr(name) for name in classes if key and key in class_key(name)]
     if similar:
         return f" Did you mean {some_of(similar, 3)}?"
     return " Start a title or a remark with #." if is_first else ""

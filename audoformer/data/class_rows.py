@@ -14,6 +14,7 @@ from audoformer.errors import InputError, some_of
 from audoformer.files import read_text
 
 _MAX_BYTES = 16 * 2**20
+_MAX_TITLE_LINES = 10
 
 # Headings are matched as `class_key` spells them: in lower case, and without spaces or underscores.
 _CLASS_HEADING = re.compile(r"class(es)?|(class|label)?names?|labels?|categor(y|ies)")
@@ -36,35 +37,56 @@ def read_class_rows(file: Path, classes: Sequence[str] | None, has_shares: bool 
     """
     text = read_text(file, _MAX_BYTES)
     suffix = file.suffix.lower()
-    finder = ClassFinder(classes or ())
     try:
         rows = label_map_rows(text, suffix, has_shares)
     except NestedValues:
         if suffix != ".json":
             raise
-        table = json_table(text)  # a table, as pandas writes one
-        return _rows_of_table(table, finder if classes else _finder_of_cells(table), has_shares)
+        return _rows_of_table(json_table(text), classes, has_shares)  # a table, as pandas writes one
 
     if not rows:
         is_csv = suffix in (".csv", ".tsv")
-        lines = csv_lines(text) if is_csv else _plain_lines(text, finder)
-        lines = [line for line in lines if not _is_comment(line, finder)]
-        if len(lines) > 1:
-            headings = lines[0].cells
-            table = Table.from_lines(headings, lines[1:])
-            if classes is None:
-                finder = _finder_of_cells(table)
-            # With no model to ask, `old: worn` in a plain file is a class and its new name.
-            may_be_heading = is_csv or classes is not None or all(map(_is_known_heading, headings))
-            if may_be_heading and _starts_with_heading(lines, finder):
-                return _rows_of_table(table, finder, has_shares)
+        lines = _lines(text, is_csv, ClassFinder(classes or ()))
+        table = _table_under_heading(lines, is_csv, classes)
+        if table is not None:
+            return _rows_of_table(table, classes, has_shares)
         rows = [ClassRow(number, cells[0], cells[1] if len(cells) > 1 else "") for number, cells in lines]
     return rows if has_shares else apply_class_to_idx(rows)
 
 
-def _finder_of_cells(table: Table) -> ClassFinder:
-    """A file that defines the classes may have one in any cell."""
-    return ClassFinder([cell for cells in table.columns.values() for cell in cells if cell])
+def _lines(text: str, is_csv: bool, finder: ClassFinder) -> list[Line]:
+    """The file's lines without its comments, and in a CSV without a title above the heading."""
+    lines = csv_lines(text) if is_csv else _plain_lines(text, finder)
+    lines = [line for line in lines if not _is_comment(line, finder)]
+    if not is_csv:
+        return lines
+    for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
+        cells = [cell for cell in line.cells if cell]
+        if any(map(finder.matches_or_index, cells)):
+            break
+        has_class_heading = any(_CLASS_HEADING.fullmatch(class_key(cell)) for cell in cells)
+        if has_class_heading and len(cells) > 1 and all(map(_is_known_heading, cells)):
+            return lines[index:]
+    return lines
+
+
+def _table_under_heading(lines: list[Line], is_csv: bool, classes: Sequence[str] | None) -> Table | None:
+    """The lines as a table, or None if the first of them is no heading."""
+    if len(lines) < 2:
+        return None
+    headings = lines[0].cells
+    # With no model to ask, `old: worn` in a plain file is a class and its new name.
+    if classes is None and not is_csv and not all(map(_is_known_heading, headings)):
+        return None
+    table = Table.from_lines(headings, lines[1:])
+    return table if _starts_with_heading(lines, _finder_for(table, classes)) else None
+
+
+def _finder_for(table: Table, classes: Sequence[str] | None) -> ClassFinder:
+    """A finder of the model's classes. A file that defines the classes may have one in any cell."""
+    if classes is None:
+        classes = [cell for cells in table.columns.values() for cell in cells if cell]
+    return ClassFinder(classes)
 
 
 def _plain_lines(text: str, finder: ClassFinder) -> list[Line]:
@@ -110,15 +132,15 @@ def _starts_with_heading(lines: list[Line], finder: ClassFinder) -> bool:
     return has_heading_word and not finder.matches_or_index(first_cell)
 
 
-def _rows_of_table(table: Table, finder: ClassFinder, has_shares: bool) -> list[ClassRow]:
+def _rows_of_table(table: Table, classes: Sequence[str] | None, has_shares: bool) -> list[ClassRow]:
     """The rows of a table with headings, from its column of classes and its column of values."""
     columns = {heading: cells for heading, cells in table.columns.items() if any(cells)}
-    if not columns:
-        return []
     value_heading = _SHARE_HEADING if has_shares else _NEW_NAME_HEADING
     headed = [heading for heading in columns if value_heading.fullmatch(class_key(heading))][:1]
-    class_column = _class_column(columns, headed, finder)
-    names = columns.pop(class_column)
+    if len(columns) == len(headed):
+        raise InputError("it has no column of classes.")
+    others = {heading: cells for heading, cells in columns.items() if heading not in headed}
+    names = columns.pop(_class_column(others, _finder_for(table, classes)))
 
     # Without a known heading, shares are the one column of amounts, and new names the one column of words.
     candidates = headed or [
@@ -129,19 +151,13 @@ def _rows_of_table(table: Table, finder: ClassFinder, has_shares: bool) -> list[
     if len(candidates) > 1:
         wanted = "share" if has_shares else "new name"
         raise InputError(f"of {some_of(candidates)}, head the right one `{wanted}`.")
-    values = [""] * len(table)
-    if candidates and candidates[0] != class_column:
-        values = columns[candidates[0]]
+    values = columns[candidates[0]] if candidates else [""] * len(table)
     return list(map(ClassRow, table.line_numbers, names, values))
 
 
-def _class_column(columns: dict[str, list[str]], of_values: list[str], finder: ClassFinder) -> str:
+def _class_column(columns: dict[str, list[str]], finder: ClassFinder) -> str:
     """Of the columns in which some cell is a class: the one headed so, else one of names, else the first."""
-    with_classes = [
-        heading
-        for heading, cells in columns.items()
-        if heading not in of_values and any(map(finder.matches_or_index, cells))
-    ]
+    with_classes = [heading for heading, cells in columns.items() if any(map(finder.matches_or_index, cells))]
 
     def preference(heading: str) -> tuple[bool, bool]:
         key = class_key(heading)

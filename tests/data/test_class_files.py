@@ -237,3 +237,21 @@ def test_a_heading_is_no_class_of_a_zero_shot_model(tmp_path, heading):
 )
 def test_shares_may_be_a_table_in_json(tmp_path, text):
     assert read_shares(written(tmp_path, "s.json", text), CLASSES).tolist() == [0, 0.75, 0, 0, 0, 0.25]
+
+
+@pytest.mark.parametrize("title", ["Our classes\nMay 2026\n\n", "Values,Values\n"])
+def test_a_title_above_a_csvs_heading_is_no_class(tmp_path, title):
+    file = written(tmp_path, "c.csv", f"{title}class,new name\nmug,cup\nnotebook,")
+    assert (
+        read_class_prompts(file) == read_class_names(file, CLASSES) == {"mug": "cup", "notebook": "notebook"}
+    )
+
+
+def test_shares_in_full_width_digits_are_read(tmp_path):
+    file = written(tmp_path, "s.txt", "mug: \uff10\uff0e\uff17\uff15\nnotebook: 0.25")
+    assert read_shares(file, CLASSES).tolist() == [0, 0.75, 0, 0, 0, 0.25]
+
+
+def test_a_table_of_shares_without_classes_is_refused(tmp_path):
+    with pytest.raises(InputError, match="no column of classes"):
+        read_shares(written(tmp_path, "s.csv", "class,share\n,1\n,3"), CLASSES)
