@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from audoformer.core.outputs import Outputs
 from audoformer.data.image_set import open_images
-from audoformer.data.single_image import SingleImageReader
+from audoformer.data.single_image import SingleImageReader, reduced_side_for
 from audoformer.reporting import Reporter
 from audoformer.runs.opening import open_encoder, with_new_heads
 from audoformer.settings import resolve
@@ -27,7 +27,7 @@ QUICK = {"device": "cpu", "precision": "fp32", "batch_size": 16, "quiet": True}
 
 
 def square_of(file, how):
-    read = SingleImageReader([how])
+    read = SingleImageReader([how], reduced_side=reduced_side_for([how]))
     buffer = np.zeros(read.buffer_bytes, np.uint8)
     assert read(file, buffer).problem is None
     return read.resized_images_in(buffer)[0]

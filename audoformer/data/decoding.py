@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from audoformer.data import deep_pixels
-from audoformer.data.deep_pixels import DOUBT, STRIP_PIXELS
+from audoformer.data.deep_pixels import STRIP_PIXELS, WARNING
 from audoformer.data.entries import FORMATS
 from audoformer.data.sources import Content, File, Source, content_of
 
@@ -22,15 +22,19 @@ TOO_LARGE = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels"
 BYTES_AT_ONCE = 600_000_000
 _TAG = ExifTags.Base
 _PLAIN_OR_DEFLATED = (1, 8, 32946)  # what tifffile decodes by itself
+# EXIF orientations in which the shown rows are stored as columns, and in which they are stored from the last.
+_ON_ITS_SIDE = (5, 6, 7, 8)
+_LAST_ROW_FIRST = (3, 4, 7, 8)
 _HIGH_BYTE_IN_USE = 64  # below it, the values fit 14 bits
 
 
 class Gate:
-    """Makes a worker wait while others hold too many decoded pixels. One alone always passes."""
+    """Bounds memory: a worker waits while others hold too many decoded pixels. One alone always passes."""
 
     def __init__(self, changed: Any, held: Any) -> None:
-        """A condition and a number, of the kind that the workers can share."""
-        self._changed, self._held = changed, held
+        """`changed` is a condition variable and `held` a count of bytes, which the workers can share."""
+        self._changed = changed
+        self._held = held
 
     @contextmanager
     def holding(self, pixels: int, bytes_each: int) -> Iterator[None]:
@@ -53,10 +57,7 @@ GATE = Gate(threading.Condition(), ctypes.c_int64())
 
 @contextmanager
 def opened(source: Source) -> Iterator[Image.Image]:
-    """With 8 bits a channel, and perhaps a `DOUBT`. A file's pixels are freed on leaving.
-
-    Most files are not decoded until their pixels are asked for.
-    """
+    """The image of a file or of a dataset's item, with 8 bits a channel. Its pixels are freed on leaving."""
     loaded = content_of(source) if isinstance(source, File) else source.load()
     if isinstance(loaded, Image.Image):
         yield loaded
@@ -68,15 +69,21 @@ def opened(source: Source) -> Iterator[Image.Image]:
 
 @contextmanager
 def decoded(content: Content) -> Iterator[Image.Image]:
-    if (image := _by_pillow(content)) is None:
+    """The image in a file's bytes, with 8 bits a channel. Its `info` may hold a `WARNING`.
+
+    Most formats are not decoded until their pixels are asked for, so a JPEG's scale can still be chosen.
+    """
+    image = _by_pillow(content)
+    if image is None:
         with _by_tifffile(content) as picture:
             yield picture
         return
-    deep_colour = re.search(r"RGB[AaX]?;16", str(image.tile[:1])) is not None
-    with image, GATE.holding(image.width * image.height, 24 if deep_colour else 4), closing(image):
-        picture = _with_low_bytes(image, content) if deep_colour else _with_8_bits(image)
+    has_16_bit_colour = re.search(r"RGB[AaX]?;16", str(image.tile[:1])) is not None
+    bytes_a_pixel = 24 if has_16_bit_colour else 4
+    with image, GATE.holding(image.width * image.height, bytes_a_pixel), closing(image):
+        picture = _from_16_bit_colour(image, content) if has_16_bit_colour else _with_8_bits(image)
         if image.format == "TIFF" and image.is_animated:
-            picture.info.setdefault(DOUBT, "are stacks of pages, of which only the first is read")
+            picture.info.setdefault(WARNING, "are stacks of pages, of which only the first is read")
         with closing(picture):
             yield picture
 
@@ -89,22 +96,25 @@ def as_shown(image: Image.Image) -> Image.Image:
 
 
 def shown_size(image: Image.Image) -> tuple[int, int]:
-    return image.size[::-1] if _orientation(image) in (5, 6, 7, 8) else image.size
+    """The width and the height once the image is upright."""
+    return image.size[::-1] if _orientation(image) in _ON_ITS_SIDE else image.size
 
 
 def narrowed(image: Image.Image, width: int, resample: Image.Resampling) -> Image.Image:
     """`as_shown`, resized to `width` but not in height. It goes by strips, so no whole copy is made."""
     image = _with_8_bits(image)
-    orientation, (full_width, height) = _orientation(image), shown_size(image)
-    picture, step = Image.new("RGB", (width, height)), max(STRIP_PIXELS // full_width, 1)
+    orientation = _orientation(image)
+    full_width, height = shown_size(image)
+    picture = Image.new("RGB", (width, height))
+    step = max(STRIP_PIXELS // full_width, 1)
     for top in range(0, height, step):
         bottom = min(top + step, height)
-        start, stop = (height - bottom, height - top) if orientation in (3, 4, 7, 8) else (top, bottom)
-        box = (start, 0, stop, full_width) if orientation in (5, 6, 7, 8) else (0, start, full_width, stop)
+        start, stop = (height - bottom, height - top) if orientation in _LAST_ROW_FIRST else (top, bottom)
+        box = (start, 0, stop, full_width) if orientation in _ON_ITS_SIDE else (0, start, full_width, stop)
         # A strip inherits the orientation, and turns itself.
         picture.paste(_shown(image.crop(box)).resize((width, bottom - top), resample), (0, top))
-    if DOUBT in image.info:
-        picture.info[DOUBT] = image.info[DOUBT]
+    if WARNING in image.info:
+        picture.info[WARNING] = image.info[WARNING]
     return picture
 
 
@@ -121,12 +131,12 @@ def _orientation(image: Image.Image) -> Any:
 
 
 def _with_8_bits(image: Image.Image) -> Image.Image:
-    """`convert` would clip 16-bit grey to white, and floats from 0 to 1 to black."""
+    """Scale deep grey pixels to 8 bits. Pillow would clip 16 bits to white, and floats below 1 to black."""
     tags = getattr(image, "tag_v2", {})
     # Pillow takes signed bytes for unsigned ones, and unsigned 32 bits for signed ones.
-    stored = {("L", 2, 8): np.int8, ("I", 1, 32): np.uint32}.get(
-        (image.mode, tags.get(_TAG.SampleFormat, (1,))[0], tags.get(_TAG.BitsPerSample, (0,))[0])
-    )
+    is_signed = tags.get(_TAG.SampleFormat, (1,))[0] == 2
+    bits = tags.get(_TAG.BitsPerSample, (0,))[0]
+    stored = {("L", True, 8): np.int8, ("I", False, 32): np.uint32}.get((image.mode, is_signed, bits))
     if not (stored or image.mode.startswith(("I", "F"))):
         return image
     step = max(STRIP_PIXELS // image.width, 1)
@@ -138,52 +148,61 @@ def _with_8_bits(image: Image.Image) -> Image.Image:
     return picture
 
 
-def _with_low_bytes(image: Any, file: Content) -> Image.Image:
-    """Of 16-bit colour Pillow keeps the high bytes, which leaves a 12-bit camera's picture nearly black."""
+def _from_16_bit_colour(image: Any, file: Content) -> Image.Image:
+    """Pillow keeps only each value's high byte, which leaves a 12-bit camera's picture nearly black.
 
-    def reading(arguments: Any, low: bool) -> Any:
-        if isinstance(arguments, tuple):
-            return reading(arguments[0], low), *arguments[1:]
-        bands, _, order = arguments.partition(";16")
-        return f"{bands.upper()};16{('L' if order == 'B' else 'B') if low else order}"
-
-    def half(low: bool) -> np.ndarray:
-        again: Any
-        with Image.open(file, formats=FORMATS) as again:
-            again.tile = [tile._replace(args=reading(tile.args, low)) for tile in again.tile]
-            return np.asarray(again)
-
+    Such a picture is decoded twice more, for its high bytes and for its low bytes.
+    """
     highest = [high for _, high in image.getextrema()]
-    may_be_infrared = image.format == "TIFF" and highest[3:] not in ([], [255])
+    may_be_infrared = image.format == "TIFF" and len(highest) == 4 and highest[3] != 255
     if max(highest[:3]) >= _HIGH_BYTE_IN_USE and not may_be_infrared:
         return image
-    picture = _from_bands(half(low=False).astype(np.uint16) << 8 | half(low=True), image.mode == "RGBA")
+    values = _bytes_of_16_bits(file, low=False).astype(np.uint16) << 8 | _bytes_of_16_bits(file, low=True)
+    picture = _from_bands(values, has_alpha=image.mode == "RGBA")
     picture.info |= image.info
     return picture
 
 
+def _bytes_of_16_bits(file: Content, low: bool) -> np.ndarray:
+    """One byte of each value. Pillow gives the low one if it is told the wrong byte order."""
+
+    def with_byte_order(arguments: Any) -> Any:
+        if isinstance(arguments, tuple):  # its first is the raw mode, such as "RGB;16B"
+            return with_byte_order(arguments[0]), *arguments[1:]
+        bands, _, order = arguments.partition(";16")
+        if low:
+            order = "L" if order == "B" else "B"
+        return f"{bands.upper()};16{order}"
+
+    image: Any
+    with Image.open(file, formats=FORMATS) as image:
+        image.tile = [tile._replace(args=with_byte_order(tile.args)) for tile in image.tile]
+        return np.asarray(image)
+
+
 def _from_bands(values: np.ndarray, has_alpha: bool) -> Image.Image:
-    """Writers mark any fourth band as alpha, infrared too. Alpha is opaque somewhere, at its type's top."""
+    """A picture from up to four bands.
+
+    Writers mark any last band as alpha, even infrared. It is taken for alpha only if some pixel is opaque.
+    """
     if values.ndim == 2 or values.shape[2] == 3:
         return Image.fromarray(values) if values.dtype == np.uint8 else deep_pixels.from_array(values)
-    picture, last = (
-        _from_bands(values[..., :3] if values.shape[2] == 4 else values[..., 0], False),
-        values[..., -1],
-    )
+    colour = values[..., :3] if values.shape[2] == 4 else values[..., 0]
+    picture = _from_bands(colour, has_alpha=False)
+    last = values[..., -1]
     opaque = 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
     if has_alpha and last.max() == opaque:
         picture.putalpha(Image.fromarray((last * (255 / opaque)).clip(0, 255).astype(np.uint8)))
     elif last.min() < last.max():
-        doubts = [
-            picture.info.get(DOUBT),
-            "have a last band that is neither colour nor alpha, and is left out",
-        ]
-        picture.info[DOUBT] = ", and ".join(filter(None, doubts))
+        warning = "have a last band that is neither colour nor alpha, and is left out"
+        if WARNING in picture.info:
+            warning = f"{picture.info[WARNING]}, and {warning}"
+        picture.info[WARNING] = warning
     return picture
 
 
 def _by_pillow(file: Content) -> Any:
-    """None for a TIFF that Pillow cannot read (colour in floats) or misreads (deep colour by planes)."""
+    """Open the file, or give None for a TIFF that Pillow refuses (float colour) or misreads (deep planes)."""
     try:
         image = Image.open(file, formats=FORMATS)
     except UnidentifiedImageError:
@@ -195,7 +214,8 @@ def _by_pillow(file: Content) -> Any:
     by_planes = (
         tags.get(_TAG.PlanarConfiguration) == 2 and tags.get(_TAG.Compression, 1) in _PLAIN_OR_DEFLATED
     )
-    if by_planes and len(bits := tags.get(_TAG.BitsPerSample, ())) > 1 and bits[0] > 8:
+    bits = tags.get(_TAG.BitsPerSample, ())
+    if by_planes and len(bits) > 1 and bits[0] > 8:
         return None
     return image
 
@@ -215,9 +235,8 @@ def _by_tifffile(file: Content) -> Iterator[Image.Image]:
             or page.photometric == tifffile.PHOTOMETRIC.SEPARATED
         ):
             raise ValueError(f"it has {page.samplesperpixel} channels; save one, or three as RGB")
-        with GATE.holding(
-            page.imagewidth * page.imagelength, 2 * page.samplesperpixel * page.bitspersample // 8
-        ):
+        bytes_a_pixel = 2 * page.samplesperpixel * page.bitspersample // 8
+        with GATE.holding(page.imagewidth * page.imagelength, bytes_a_pixel):
             values = np.moveaxis(page.asarray(), 0, 2) if page.axes == "SYX" else page.asarray()
             picture = _from_bands(values, has_alpha=any(page.extrasamples))
             if page.photometric == 0 and page.samplesperpixel == 1:

@@ -18,66 +18,100 @@ from audoformer.data.sources import Source
 from audoformer.errors import InputError, some_of
 from audoformer.reporting import Reporter
 
+NONE_OF_THE_CLASSES = -2
+"""The label of an image that was said to be of no class. It is the number that `Adapter` takes for that."""
+
 
 @dataclass(frozen=True)
 class GivenLabels:
     sources: list[Source]
     """The labelled images, which join the target if it does not have them."""
     by_digest: dict[bytes, int]
+    """For each of them, a class or `NONE_OF_THE_CLASSES`."""
 
     def for_images(self, images: ImageSet) -> Tensor:
-        """A class for each image, or -1. A copy of a labelled image is labelled too."""
+        """A label for each image, or -1 where it has none. A copy of a labelled image is labelled too."""
         return torch.tensor([self.by_digest.get(digest, UNLABELLED) for digest in images.digests])
 
 
 def read_given_labels(
     labelled: Any, classes: list[str], skip_bad: bool, options: ReadOptions, reporter: Reporter
 ) -> GivenLabels:
+    """Read what --labels gives, which is one or more locations, a pandas table or a `Dataset`."""
     sources: list[Source]
-    if locations := listed_in(labelled):
-        listed = [_listed(place, classes, reporter, options) for place in locations]
-        groups = [[entry for entry in entries if entry.label is not None] for entries in listed]
+    locations = listed_in(labelled)
+    if locations:
+        groups = [_labelled_entries(place, classes, reporter, options) for place in locations]
         sources = [entry.path for group in groups for entry in group]
+        readable = readable_in_content_order(sources, skip_bad, reporter, options) if sources else []
     else:
         assert options.preprocessing is not None
-        sources = list(items := dataset_items(labelled, options.preprocessing, options.label_column))
-    readable = readable_in_content_order(sources, skip_bad, reporter, options) if sources else []
-    if not locations:
-        groups = [
-            dataset_entries(labelled, [item.label for item in items], classes, options.label_column, reporter)
-        ]
-    indices = [at for group in groups if group for at in label_indices(group, classes, Reporter(quiet=True))]
+        items = dataset_items(labelled, options.preprocessing, options.label_column)
+        sources = list(items)
+        readable = readable_in_content_order(sources, skip_bad, reporter, options)  # which finds their labels
+        item_labels = [item.label for item in items]
+        groups = [dataset_entries(labelled, item_labels, classes, options.label_column, reporter)]
+    labels = _as_numbers(groups, classes, reporter)
+
+    def name_of(label: int) -> str:
+        return "none" if label == NONE_OF_THE_CLASSES else classes[label]
+
+    labelled_sources = []
+    by_digest: dict[bytes, int] = {}
+    for digest, row in sorted(readable, key=lambda pair: pair[1]):
+        label = labels[row]
+        if label == UNLABELLED:
+            continue
+        if digest not in by_digest:
+            by_digest[digest] = label
+            labelled_sources.append(sources[row])
+        elif label != by_digest[digest]:
+            both = f"{name_of(by_digest[digest])} and {name_of(label)}"
+            raise InputError(f"--labels gives {sources[row]}, or a copy of it, two classes: {both}.")
+    return GivenLabels(labelled_sources, by_digest)
+
+
+def _labelled_entries(
+    place: Any, classes: list[str], reporter: Reporter, options: ReadOptions
+) -> list[Entry]:
+    """The images at one location that have a label."""
+    column = None if options.label_column == NO_LABELS else options.label_column
+    try:
+        entries = list_images(place, classes, reporter, column, options.processes)
+    except InputError as error:
+        if column is None or not isinstance(error.__cause__, NoSuchColumn):
+            raise
+        # --label-column may be meant for the target's table, while this is a `review.csv`.
+        reporter.say(f"--labels has no column `{column}`, and is read without --label-column.")
+        entries = list_images(place, classes, reporter, None, options.processes)
+    return [entry for entry in entries if entry.label is not None]
+
+
+def _as_numbers(groups: list[list[Entry]], classes: list[str], reporter: Reporter) -> list[int]:
+    """For each entry, its class, `NONE_OF_THE_CLASSES` or `UNLABELLED`."""
+    silent = Reporter(quiet=True)  # its warnings would speak of scoring, so they are worded anew here
+    labels = [index for group in groups if group for index in label_indices(group, classes, silent)]
     names = [entry.label for group in groups for entry in group]
-    if doubt := doubt_of_order(names, classes):
+    doubt = doubt_of_order(names, classes)
+    if doubt:
         reporter.warn(f"--labels: {doubt}")
-    unmatched = {
-        name for name, at in zip(names, indices, strict=True) if at == UNLABELLED and isinstance(name, str)
-    }
-    foreign = sorted(name for name in unmatched if class_key(name) not in (*NO_CLASS, *CANNOT_TELL))
-    if max(indices, default=UNLABELLED) == UNLABELLED:
-        cause = f"the model has no class {some_of(foreign, 3)}" if foreign else "no image in it has a label"
+
+    foreign = set()
+    for row, name in enumerate(names):
+        if labels[row] != UNLABELLED or not isinstance(name, str):
+            continue
+        if class_key(name) in NO_CLASS:
+            labels[row] = NONE_OF_THE_CLASSES
+        elif class_key(name) not in CANNOT_TELL:
+            foreign.add(name)
+
+    if all(label == UNLABELLED for label in labels):
+        cause = "no image in it has a label"
+        if foreign:
+            cause = f"the model has no class {some_of(sorted(foreign), 3)}"
         raise InputError(f"--labels: {cause}. The classes are {some_of(classes, 4)}.")
     if foreign:
-        reporter.warn(f"Not used from --labels, because the model has no such class: {some_of(foreign)}.")
-
-    given = GivenLabels([], {})
-    for digest, at in sorted(readable, key=lambda pair: pair[1]):
-        if indices[at] != UNLABELLED and digest not in given.by_digest:
-            given.by_digest[digest] = indices[at]
-            given.sources.append(sources[at])
-        elif indices[at] not in (UNLABELLED, given.by_digest.get(digest)):
-            both = f"{classes[given.by_digest[digest]]} and {classes[indices[at]]}"
-            raise InputError(f"--labels gives {sources[at]}, or a copy of it, two classes: {both}.")
-    return given
-
-
-def _listed(place: Any, classes: list[str], reporter: Reporter, options: ReadOptions) -> list[Entry]:
-    """--label-column may be meant for the target's table, beside a `review.csv` with its own heading."""
-    if (label_column := options.label_column) not in (None, NO_LABELS):
-        try:
-            return list_images(place, classes, reporter, label_column, options.processes)
-        except InputError as error:
-            if not isinstance(error.__cause__, NoSuchColumn):
-                raise
-        reporter.say(f"--labels has no column `{label_column}`, and is read without --label-column.")
-    return list_images(place, classes, reporter, processes=options.processes)
+        reporter.warn(
+            f"Not used from --labels, because the model has no such class: {some_of(sorted(foreign))}."
+        )
+    return labels

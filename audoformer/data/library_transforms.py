@@ -17,6 +17,7 @@ Transform = Callable[[Image.Image], np.ndarray]
 
 
 def processor_named(config: Mapping[str, Any]) -> Any:
+    """The `transformers` image processor that this config describes, in its Pillow form if it has one."""
     from transformers.models.auto.image_processing_auto import get_image_processor_class_from_name
 
     name = config["image_processor_type"].removesuffix("Fast").removesuffix("Pil")
@@ -25,10 +26,12 @@ def processor_named(config: Mapping[str, Any]) -> Any:
 
 
 def transform_by(processor: Any, channels: int) -> Transform:
+    """A `transformers` image processor as a function of one picture."""
+
     def transform(picture: Image.Image) -> np.ndarray:
         image = picture if channels == 3 else np.asarray(picture.convert("L"))[None]
-        inputs = processor(image)
-        if np.ndim(pixels := inputs.get("pixel_values", [None])[0]) != 3:
+        pixels = processor(image).get("pixel_values", [None])[0]
+        if np.ndim(pixels) != 3:
             raise InputError(NOT_PIXELS)
         return np.asarray(pixels, dtype=np.float32)
 
@@ -36,7 +39,7 @@ def transform_by(processor: Any, channels: int) -> Transform:
 
 
 def normalisation(transform: Transform) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the standard deviation that it applies, read off what it makes of black and of white."""
+    """The mean and the standard deviation that a transform applies, found from black and white pictures."""
     inputs = [transform(Image.new("RGB", (64, 64), colour)) for colour in ("black", "white")]
     black, white = (values[:, values.shape[1] // 2, values.shape[2] // 2].astype(float) for values in inputs)
     return -black / (white - black), 1 / (white - black)
@@ -64,8 +67,10 @@ def as_bytes(library: str, channels: int) -> Transform:
 
     def unnormalised(picture: Image.Image) -> np.ndarray:
         pixels = np.rint(255 * (transform(picture).transpose(1, 2, 0) * std + mean)).clip(0, 255)
-        spare = [max(pixels.shape[:2]) - length for length in pixels.shape[:2]]
-        pixels = np.pad(pixels, [(part // 2, part - part // 2) for part in (*spare, 0)], "edge")
-        return np.broadcast_to(pixels, (*pixels.shape[:2], 3)).astype(np.uint8, order="C")
+        height, width, _ = pixels.shape
+        side = max(height, width)
+        padding = [(missing // 2, missing - missing // 2) for missing in (side - height, side - width, 0)]
+        pixels = np.pad(pixels, padding, "edge")
+        return np.broadcast_to(pixels, (side, side, 3)).astype(np.uint8, order="C")
 
     return unnormalised

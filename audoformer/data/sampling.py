@@ -13,6 +13,8 @@ from torch import Tensor
 
 
 class Stream(IntEnum):
+    """The uses of random numbers. Each has its own stream, so that none changes another's draws."""
+
     ORDER = 0
     CROPS = 1
     HOLDOUT = 2
@@ -29,6 +31,7 @@ class Crops(NamedTuple):
     corners: Tensor
     """[N, 2]: top and left."""
     flips: Tensor
+    """[N]: whether each image is mirrored."""
 
 
 def centre_crops(count: int, margin: int) -> Crops:
@@ -47,13 +50,14 @@ def even_batches(indices: Tensor, batch_size: int) -> list[Tensor]:
 
 
 def training_batches(indices: Tensor, batch_size: int, seed: int, epoch: int) -> list[Tensor]:
-    """Every index once, shuffled.
+    """One epoch's batches, which hold every index once, shuffled.
 
     The batches are even because a remainder of a few images would give BatchNorm and the diversity term
     meaningless statistics. None has fewer than two.
     """
     order = torch.from_numpy(generator(seed, Stream.ORDER, epoch).permutation(len(indices)))
-    return list(indices[order].tensor_split(min(math.ceil(len(indices) / batch_size), len(indices) // 2)))
+    count = min(math.ceil(len(indices) / batch_size), len(indices) // 2)
+    return list(indices[order].tensor_split(count))
 
 
 def split_by_class(labels: Tensor, share: float, seed: int) -> tuple[Tensor, Tensor]:

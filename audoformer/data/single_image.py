@@ -12,7 +12,7 @@ from PIL import Image, UnidentifiedImageError
 
 from audoformer.data.datasets import ITEM_DIGEST
 from audoformer.data.decoding import TOO_LARGE, decoded
-from audoformer.data.deep_pixels import DOUBT
+from audoformer.data.deep_pixels import WARNING
 from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.sources import Content, File, Item, Source, content_of, problem_in
 
@@ -58,6 +58,16 @@ class ReadImage(NamedTuple):
     """The resized images one after another, or else the JPEG's bytes."""
 
 
+def reduced_side_for(preprocessings: Sequence[Preprocessing]) -> int | None:
+    """Twice the longest side that is needed, or None if a library's transform has to get the whole image.
+
+    `_LEAST_SIDE` gives the usual model the same pixels with a guide as without one.
+    """
+    if any(preprocessing.library for preprocessing in preprocessings):
+        return None
+    return 2 * max([_LEAST_SIDE, *(preprocessing.side for preprocessing in preprocessings)])
+
+
 @dataclass(frozen=True)
 class SingleImageReader:
     """Reads one image into a buffer. It runs in the workers, and never raises for a bad image."""
@@ -69,24 +79,13 @@ class SingleImageReader:
     is_cached: IsCached | None = None
     is_for_dali: Callable[[Image.Image, Content], bool] | None = None
     """Says whether a file is to stay a JPEG, for DALI to decode."""
-    may_reduce: bool = True
-    """Whether a large JPEG may be decoded at a reduced scale."""
+    reduced_side: int | None = None
+    """The shortest side that a large JPEG may be reduced to in decoding. With None it is not reduced."""
 
     @property
     def buffer_bytes(self) -> int:
         resized = sum(3 * preprocessing.side**2 for preprocessing in self.preprocessings)
         return max(resized, LARGEST_FOR_DALI) if self.is_for_dali else resized
-
-    @property
-    def reduced_side(self) -> int | None:
-        """The shortest side that a large JPEG may be reduced to, or None if it is decoded at full scale.
-
-        It is twice the side that is needed. `_LEAST_SIDE` gives the usual model the same pixels with a guide
-        as without one.
-        """
-        if not self.may_reduce or any(preprocessing.library for preprocessing in self.preprocessings):
-            return None
-        return 2 * max([_LEAST_SIDE, *(preprocessing.side for preprocessing in self.preprocessings)])
 
     def resized_images_in(self, buffer: np.ndarray) -> list[np.ndarray]:
         """Views of the buffer: a [side, side, 3] array for each preprocessing."""
@@ -159,4 +158,4 @@ class SingleImageReader:
         for preprocessing, view in zip(self.preprocessings, self.resized_images_in(buffer), strict=True):
             view[:] = preprocessing.resized(image)
             info.data_bytes += view.size
-        info.warning = image.info.get(DOUBT)
+        info.warning = image.info.get(WARNING)

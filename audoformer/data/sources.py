@@ -31,7 +31,9 @@ class Fetched(Member):
     """A member that was read already, or the reason that it could not be."""
 
     def __init__(self, member: Member) -> None:
-        self._name, self._content, self._problem = str(member), b"", None
+        self._name = str(member)
+        self._content = b""
+        self._problem: str | None = None
         try:
             self._content = member.read_bytes()
         except Exception as error:  # it is named when its turn comes, like any bad file

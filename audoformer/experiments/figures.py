@@ -11,9 +11,10 @@ from torch import Tensor
 
 from audoformer.core.caller_state import default_torch_state
 from audoformer.data.decoding import opened
-from audoformer.data.image_set import ImageSet, open_images
+from audoformer.data.image_set import open_images
 from audoformer.data.loaders.decoder import open_decoder
 from audoformer.data.loaders.pixels import PixelSource
+from audoformer.data.sources import Source
 from audoformer.errors import InputError
 from audoformer.jobs.machine import check_machine, running
 from audoformer.models.embedding.embed import embed
@@ -24,11 +25,13 @@ from audoformer.reports import plots, saliency
 from audoformer.runs.destination import Destination
 from audoformer.runs.inputs import input_files
 from audoformer.runs.opening import open_model
-from audoformer.settings import choose, resolve
+from audoformer.settings import Settings, choose, resolve
 from audoformer.settings.effects import NoEffect, check_effects
 
 # For each kind, the usual number of images and the most.
 _COUNTS = {"grad-cam": (4, 32), "attention": (3, 32), "tsne": (3000, 20_000)}
+_Column = tuple[str, Sequence[np.ndarray], Sequence[str]]
+"""A title, and a heat map and a caption for each image."""
 
 
 @default_torch_state()
@@ -62,47 +65,39 @@ def figure(
             reporter.warn(warning)
     resolved = resolve(chosen)
     device = check_machine(resolved, reporter)
-    networks = {str(model): open_model(model, chosen)[0] for model in models}
+    networks = {str(model): open_model(model, chosen, device=device)[0] for model in models}
     titles = ["/".join(Path(name).parts[-2:]) for name in networks]
     classes = next(iter(networks.values())).classes
 
-    def sample(location: str | Path) -> tuple[ImageSet, list[int]]:
-        # The content order is as good as a shuffle, and the same every time.
+    def first_images(location: str | Path) -> list[Source]:
+        """`count` of the images. Their order, by a hash of the content, is a shuffle that repeats."""
         images = open_images(location, classes, resolved.skip_bad, reporter, "ignored")
-        read = map(images.name, range(len(images)))
-        Destination(file.parent, plots.FIGURE, read, reporter, overwrite).require([file.name])
-        return images, list(range(len(images)))[:count]
+        names = map(images.name, range(len(images)))
+        # The figure may not replace one of the images that a list names.
+        Destination(file.parent, plots.FIGURE, names, reporter, overwrite).require([file.name])
+        return images.sources[:count]
 
     with reporter.showing_bars(), running(resolved):
-        target, shown = sample(data)
+        shown = first_images(data)
         if kind == "tsne":
-            sets, panels = [(target, shown), *([sample(source)] if source else [])], []
+            from_source = first_images(source) if source else []
+            panels = []
             for title, network in zip(titles, networks.values(), strict=True):
-                embeddings = []
-                for part, indices in sets:
-                    decoder = open_decoder(part.sources, [network.preprocessing], resolved, device, reporter)
-                    batches = PixelSource(part.sources, decoder).batches(torch.tensor(indices))
-                    embeddings += embed([network.to(device)], batches, resolved, reporter)
-                with torch.no_grad():
-                    features, logits = network.classify(torch.cat(embeddings).to(device))
-                points = _embedded(features)
-                predicted = [network.classes[at] for at in logits.argmax(dim=1).tolist()]
+                network.to(device)
+                points, predicted = _tsne_points(network, shown + from_source, resolved, device, reporter)
                 panels.append((title, points[: len(shown)], predicted[: len(shown)], points[len(shown) :]))
-            destination.write({file.name: plots.as_file(plots.feature_maps(panels), file.suffix)})
-            return
-        columns: list[tuple[str, Sequence[np.ndarray], Sequence[str]]] = []
-        for title, network in zip(titles, networks.values(), strict=True):
-            require_vit(network.backbone, f"`figure {kind}`")
-            pixels = []
-            for at in shown:
-                with opened(target.sources[at]) as picture:
-                    pixels.append(network.preprocess(picture))
-            images = torch.stack(pixels).to(device)
-            network.to(device)
-            columns += (
-                _attention(network, images) if kind == "attention" else [_grad_cam(title, network, images)]
-            )
-        drawn = plots.plot_heat_maps(saliency.as_pictures(network, images), columns)
+            drawn = plots.feature_maps(panels)
+        else:
+            columns: list[_Column] = []
+            for title, network in zip(titles, networks.values(), strict=True):
+                require_vit(network.backbone, f"`figure {kind}`")
+                images = _model_inputs(network, shown).to(device)
+                network.to(device)
+                if kind == "attention":
+                    columns += _attention(network, images)
+                else:
+                    columns.append(_grad_cam(title, network, images))
+            drawn = plots.plot_heat_maps(saliency.as_pictures(network, images), columns)
         destination.write({file.name: plots.as_file(drawn, file.suffix)})
 
 
@@ -119,20 +114,36 @@ def _checked_count(kind: str, models: int, source: str | Path | None, count: int
     return count or usual
 
 
-def _embedded(features: Tensor) -> np.ndarray:
-    if len(features) < plots.FEWEST_TO_EMBED:
+def _tsne_points(
+    network: AudoFormer, sources: list[Source], settings: Settings, device: torch.device, reporter: Reporter
+) -> tuple[np.ndarray, list[str]]:
+    """Each image's place in the plane, and its predicted class."""
+    if len(sources) < plots.FEWEST_TO_EMBED:
         raise InputError("t-SNE needs at least four images.")
-    return plots.embedded(F.normalize(features).cpu().numpy())
+    decoder = open_decoder(sources, [network.preprocessing], settings, device, reporter)
+    (embeddings,) = embed([network], PixelSource(sources, decoder).batches(), settings, reporter)
+    with torch.no_grad():
+        features, logits = network.classify(embeddings.to(device))
+    predicted = [network.classes[index] for index in logits.argmax(dim=1).tolist()]
+    return plots.embedded(F.normalize(features).cpu().numpy()), predicted
 
 
-def _grad_cam(title: str, model: AudoFormer, images: Tensor) -> tuple[str, list[np.ndarray], list[str]]:
+def _model_inputs(network: AudoFormer, sources: list[Source]) -> Tensor:
+    inputs = []
+    for source in sources:
+        with opened(source) as picture:
+            inputs.append(network.preprocess(picture))
+    return torch.stack(inputs)
+
+
+def _grad_cam(title: str, model: AudoFormer, images: Tensor) -> _Column:
     with torch.no_grad():
         confidences, labels = (part.tolist() for part in model(images).softmax(dim=1).max(dim=1))
     captions = [f"{model.classes[label]} {sure:.0%}" for label, sure in zip(labels, confidences, strict=True)]
     return title, list(saliency.grad_cam(model, images)), captions
 
 
-def _attention(model: AudoFormer, images: Tensor) -> list[tuple[str, list[np.ndarray], list[str]]]:
+def _attention(model: AudoFormer, images: Tensor) -> list[_Column]:
     titles = [f"block {number + 1}" for number in range(model.backbone.depth)] + ["fused"]
     maps = saliency.attention_maps(model, images)
     return [(title, list(column), [""] * len(images)) for title, column in zip(titles, maps, strict=True)]

@@ -33,7 +33,8 @@ from audoformer.jobs.machine import running
 from audoformer.jobs.repair import repair_features
 from audoformer.jobs.unused_settings import refuse_unused, unused_in_adaptation
 from audoformer.models.embedding.embed import embed
-from audoformer.models.fingerprint import Encoder, Fingerprint, fingerprint
+from audoformer.models.encoder import Encoder
+from audoformer.models.fingerprint import Fingerprint, fingerprint
 from audoformer.models.head_update import absorb_exactly, head_inputs, head_outputs, through_head
 from audoformer.models.libraries.rebuilding import record
 from audoformer.models.network import AudoFormer

@@ -23,8 +23,8 @@ _OUT_OF_MEMORY = re.compile(
 def check_machine(settings: Settings, reporter: Reporter) -> torch.device:
     """The device, once everything that was asked for by name is known to run on it."""
     device = hardware.choose_device(settings.device)
-    for doubt in hardware.doubts(settings.device, device):
-        reporter.warn(doubt)
+    for warning in hardware.device_warnings(settings.device, device):
+        reporter.warn(warning)
     hardware.choose_precision(settings.precision, device)
     if settings.precision == "int8" and settings.compile:
         raise InputError("--precision int8 cannot go with --compile.")
@@ -41,7 +41,7 @@ def check_machine(settings: Settings, reporter: Reporter) -> torch.device:
 
 @contextmanager
 def running(settings: Settings) -> Iterator[None]:
-    """Keeps to the precision, and turns the failures that a flag can avoid into a message that names it."""
+    """Wraps a job's work: it keeps --precision fp32 exact, and names the flags that avoid lack of memory."""
     try:
         with hardware.without_tf32() if settings.precision == "fp32" else nullcontext():
             yield

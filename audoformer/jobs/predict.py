@@ -159,7 +159,7 @@ def open_for_inference(
     device = check_machine(settings, reporter)
     if isinstance(model, AudoFormer) and _is_ready(model, chosen, settings, device):
         return model, settings, device
-    network, settings = open_model(model, chosen)
+    network, settings = open_model(model, chosen, device=device)
     for warning in network.warnings:
         reporter.warn(warning)
     return network.to(device), settings, device

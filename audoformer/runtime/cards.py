@@ -24,7 +24,7 @@ class Card(NamedTuple):
 
 
 def card_problem(index: int = 0) -> str | None:
-    """None if PyTorch can use the card, and also if there is none."""
+    """Why PyTorch cannot use this card. It is None if PyTorch can, and also if there is no card."""
     with warnings.catch_warnings(action="ignore"):  # PyTorch's own say less, and are not kept with the run
         if torch.cuda.is_available():
             return _missing_code(index) if index < torch.cuda.device_count() else None
@@ -45,31 +45,45 @@ def card_problem(index: int = 0) -> str | None:
 
 
 def _missing_code(index: int) -> str | None:
+    """The problem, if PyTorch was built with no code that this card can run."""
     major, minor = torch.cuda.get_device_capability(index)
-    card = 10 * major + minor
-    built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))  # none, for ROCm
-    # Machine code runs on later cards of its own generation, and PTX on all later ones.
-    if not built or any(int(n) <= card and (kind == "compute" or int(n) // 10 == major) for kind, n in built):
+    capability = 10 * major + minor
+    targets = " ".join(torch.cuda.get_arch_list())
+    machine_code = [int(number) for number in re.findall(r"sm_(\d+)", targets)]
+    ptx = [int(number) for number in re.findall(r"compute_(\d+)", targets)]
+    if not machine_code and not ptx:  # a build for ROCm
         return None
-    name, codes = torch.cuda.get_device_name(index), ", ".join(f"sm_{n}" for kind, n in built if kind == "sm")
-    return f"Found {name} (sm_{card}), but PyTorch {torch.__version__} has code only for {codes}. " + _remedy(
-        Card(name, capability=card)
+    # Machine code runs on later cards of its own generation, and PTX on all later ones.
+    if any(10 * major <= target <= capability for target in machine_code):
+        return None
+    if any(target <= capability for target in ptx):
+        return None
+    name = torch.cuda.get_device_name(index)
+    codes = ", ".join(f"sm_{target}" for target in machine_code)
+    remedy = _remedy(Card(name, capability=capability))
+    return (
+        f"Found {name} (sm_{capability}), but PyTorch {torch.__version__} has code only for {codes}. {remedy}"
     )
 
 
 def _remedy(card: Card) -> str:
+    """What to install so that PyTorch can use this card."""
     capability = card.capability or _OLDEST_IN_CU130
     if capability < _OLDEST_IN_CU126:
         return "No current build of PyTorch supports this card."
-    old_driver = card.driver is not None and card.driver < _LEAST_DRIVER[13]
-    cuda = 12 if capability < _OLDEST_IN_CU130 or (old_driver and capability <= _NEWEST_IN_CU126) else 13
-    install = f"install the {'cu126' if cuda == 12 else 'cu130'} build of torch and torchvision"
-    if card.driver is not None and card.driver < _LEAST_DRIVER[cuda]:
-        install = f"update the driver to {_LEAST_DRIVER[cuda]} or newer, and {install}"
-    return f"To use the card, {install}: pytorch.org/get-started/locally gives the command."
+    has_old_driver = card.driver is not None and card.driver < _LEAST_DRIVER[13]
+    if capability < _OLDEST_IN_CU130 or (has_old_driver and capability <= _NEWEST_IN_CU126):
+        build, least_driver = "cu126", _LEAST_DRIVER[12]
+    else:
+        build, least_driver = "cu130", _LEAST_DRIVER[13]
+    steps = f"install the {build} build of torch and torchvision"
+    if card.driver is not None and card.driver < least_driver:
+        steps = f"update the driver to {least_driver} or newer, and {steps}"
+    return f"To use the card, {steps}: pytorch.org/get-started/locally gives the command."
 
 
 def _listed_by_the_driver() -> Card | None:
+    """The first card that nvidia-smi lists, if any."""
     # An old driver's tool refuses a query that asks for the capability.
     for fields in ("name,driver_version,compute_cap", "name,driver_version"):
         command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
@@ -77,6 +91,8 @@ def _listed_by_the_driver() -> Card | None:
             listed = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
         except (OSError, subprocess.TimeoutExpired):
             return None
-        if row := re.match(r"(.+), (\d{3,})\.[\d.]+(?:, (\d+)\.(\d))?", listed):
-            return Card(row[1], int(row[2]), int(row[3] + row[4]) if row[3] else None)
+        row = re.match(r"(.+), (\d{3,})\.[\d.]+(?:, (\d+)\.(\d))?", listed)
+        if row:
+            name, driver, major, minor = row.groups()
+            return Card(name, int(driver), int(major + minor) if major else None)
     return None

@@ -17,7 +17,7 @@ from audoformer.settings import Settings
 from audoformer_kernels import ema_norm
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
-"""Of the activations."""
+"""The type of the activations under each --precision."""
 
 # Compiling ViT-B takes a minute or two and can save only a part of each step. This much work is about five
 # minutes at an RTX 3090's published training rate.
@@ -27,7 +27,7 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def choose_device(name: str) -> torch.device:
-    """`auto` never takes mps, which is untested."""
+    """The device for --device. `auto` never takes mps, which is untested."""
     if name == "auto":
         name = "cpu" if card_problem(_local_rank()) or not torch.cuda.is_available() else "cuda"
     kind, _, number = name.partition(":")
@@ -44,9 +44,11 @@ def choose_device(name: str) -> torch.device:
     if number and processes_here() > 1:
         raise InputError("Under torchrun, use --device cuda, and CUDA_VISIBLE_DEVICES to choose the cards.")
     index = int(number) if number else _local_rank()
-    if problem := card_problem(index):
+    problem = card_problem(index)
+    if problem:
         raise InputError(f"--device {name}: {problem}")
-    if index >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if index >= count:
         raise InputError(
             f"--device {name}: PyTorch sees {count or 'no'} CUDA devices here. Try --device cpu."
         )
@@ -57,10 +59,12 @@ def _local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", "0"))
 
 
-def doubts(name: str, device: torch.device) -> Iterator[str]:
+def device_warnings(name: str, device: torch.device) -> Iterator[str]:
     """What the user should know of the device that `name` led to."""
-    if name == "auto" and device.type == "cpu" and (problem := card_problem(_local_rank())):
-        yield f"Running on the CPU. {problem}"
+    if name == "auto" and device.type == "cpu":
+        problem = card_problem(_local_rank())
+        if problem:
+            yield f"Running on the CPU. {problem}"
     if device.type == "mps":
         yield "mps is untested. It takes the plain PyTorch paths."
     if sys.platform == "win32":
@@ -72,6 +76,7 @@ def has_int8_kernels() -> bool:
 
 
 def choose_precision(name: str, device: torch.device) -> str:
+    """The precision for --precision. `auto` takes the fastest that the device has instructions for."""
     if name == "int8" and not (device.type == "cpu" and has_int8_kernels()):
         raise InputError("--precision int8 runs only with --device cpu, on an x86 processor with AVX2.")
     if device.type == "cpu":
@@ -82,8 +87,13 @@ def choose_precision(name: str, device: torch.device) -> str:
     elif device.type == "mps":
         fastest = "fp32"
     else:
-        major, _ = torch.cuda.get_device_capability(device)
-        fastest = "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+        generation, _ = torch.cuda.get_device_capability(device)
+        if generation >= 8:  # Ampere or newer
+            fastest = "bf16"
+        elif generation == 7:  # Volta or Turing
+            fastest = "fp16"
+        else:
+            fastest = "fp32"
     return fastest if name == "auto" else name
 
 
@@ -138,24 +148,32 @@ def host_memory() -> int:
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Of versions 1 and 2. The limit of any group above the process's own holds too."""
+    """The memory limits of the process's control groups and of all above them, in cgroups v1 and v2."""
     lines = _OWN_CGROUPS.read_text(errors="replace").splitlines() if _OWN_CGROUPS.exists() else []
-    groups = [
-        Path(line.split(":", 2)[-1].lstrip("/")) for line in lines if re.match(r"\d+:(.*memory.*)?:", line)
-    ]
-    for group in {Path(), *groups, *(above for own in groups for above in own.parents)}:
+    groups = {Path()}
+    for line in lines:
+        # A line is "number:controllers:path". Version 2 names no controllers.
+        match = re.fullmatch(r"\d+:(?:[^:]*memory[^:]*)?:/*(.*)", line)
+        if match:
+            groups |= {Path(match[1]), *Path(match[1]).parents}
+    for group in groups:
         for file in (group / "memory.max", group / "memory.high", "memory" / group / "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):  # no such controller, or "max"
                 yield int((_CGROUPS / file).read_bytes())
 
 
 def _slurm_limits() -> Iterator[int]:
-    """Some clusters enforce them without a cgroup. 0 means the whole node."""
-    per_node, per_cpu, cpus = (
-        int(value) if (value := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
-        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
-    )
-    return (mebibytes * 2**20 for mebibytes in (per_node, per_cpu * cpus) if mebibytes)
+    """SLURM's memory limits, which some clusters enforce without a control group."""
+
+    def number(name: str) -> int:
+        value = os.environ.get(name, "")
+        return int(value) if value.isdecimal() else 0
+
+    per_node = number("SLURM_MEM_PER_NODE")
+    for_the_cpus = number("SLURM_MEM_PER_CPU") * number("SLURM_CPUS_ON_NODE")
+    for mebibytes in (per_node, for_the_cpus):
+        if mebibytes:  # 0 means the whole node
+            yield mebibytes * 2**20
 
 
 def _physical_memory() -> int:
@@ -167,7 +185,7 @@ def _physical_memory() -> int:
 
 
 def should_compile(settings: Settings, device: torch.device, flops: float) -> bool:
-    """`flops` is this process's share of the run."""
+    """Whether to use `torch.compile` for a run of which this process's share is so many `flops`."""
     if settings.compile is not None:
         return settings.compile
     # The compiler writes Triton, so it is trusted only where a Triton kernel has passed its check.

@@ -13,7 +13,7 @@ IN_EVERY_PROCESS = ContextVar("IN_EVERY_PROCESS", default=False)
 
 @contextmanager
 def in_every_process() -> Iterator[None]:
-    """Promises that all the processes make the calls within, so that they can share the work."""
+    """Declares that every process makes the calls inside this block, so that they may share the work."""
     token = IN_EVERY_PROCESS.set(True)
     try:
         yield
@@ -40,7 +40,7 @@ def processes_here() -> int:
 
 
 def usable_cores() -> int:
-    """This process's share of the machine's. Only Linux says which of them it may use."""
+    """This process's share of the cores. Only Linux says which cores a process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(cores // processes_here(), 1)
 

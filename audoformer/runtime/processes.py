@@ -22,13 +22,14 @@ Value = TypeVar("Value")
 
 @functools.cache
 def host_group() -> Any:
+    """A gloo group of all the processes, for messages that need not wait for a GPU."""
     group = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # one may have far more shards to read
     atexit.register(_close_host_group)
     return group
 
 
 def _close_host_group() -> None:
-    """Gloo's threads end only with the last reference. One that frees a tensor as Python exits aborts it."""
+    """Drop the group before Python exits. A gloo thread that frees a tensor later aborts the process."""
     _destroy(host_group())
     host_group.cache_clear()
 
@@ -52,6 +53,7 @@ class Processes:
 
     @classmethod
     def join(cls, device: torch.device) -> "Processes":
+        """Connect to the other processes, if a launcher has started any."""
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if processes_in_all() > 1 and not dist.is_initialized():
@@ -102,7 +104,7 @@ class Processes:
         return indices[positions % len(indices)], positions < len(indices)
 
     def pass_size(self, batch_size: int) -> int:
-        """Images at a time in a pass without training, whose result does not depend on it."""
+        """The global batch size for a pass without training, which is raised to keep every card busy."""
         return max(batch_size, min(batch_size, _IMAGES_THAT_FILL_A_CARD) * self.size)
 
     def gather(self, rows: Tensor) -> Tensor:
@@ -110,12 +112,14 @@ class Processes:
         return _Gather.apply(rows, self) if self.size > 1 else rows
 
     def total(self, values: Tensor) -> Tensor:
+        """The sum of every process's values."""
         return _Total.apply(values) if self.size > 1 else values
 
     def barrier(self) -> None:
         self.minimum(0)
 
     def minimum(self, value: int) -> int:
+        """The least of every process's values."""
         if self.size == 1:
             return value
         values = torch.tensor([value])

@@ -8,7 +8,7 @@ from audoformer.runtime.launch import STOPPING_SIGNALS
 
 
 class HeldSignals:
-    """On leaving, a signal that came is passed to the handler that it was meant for. A second is not held."""
+    """Holds one stopping signal, and passes it to the usual handler on leaving. A second one acts at once."""
 
     def __init__(self) -> None:
         self.received = 0

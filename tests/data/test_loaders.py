@@ -9,9 +9,11 @@ import torch
 from PIL import Image, PngImagePlugin
 
 from audoformer import InputError
+from audoformer.core.evidence import NO_LABEL, NONE_OF_THE_CLASSES
 from audoformer.data import decoding, workers
-from audoformer.data.checking import readable_in_content_order
+from audoformer.data.checking import ReadOptions, readable_in_content_order
 from audoformer.data.datasets import dataset_items
+from audoformer.data.given_labels import read_given_labels
 from audoformer.data.image_set import open_images
 from audoformer.data.loaders import decoder
 from audoformer.data.loaders.decoder import dali_installed, open_decoder
@@ -20,7 +22,7 @@ from audoformer.data.preprocessing import Preprocessing
 from audoformer.data.sampling import centre_crops, random_crops, split_by_class, training_batches
 from audoformer.reporting import Reporter
 from audoformer.settings import Settings
-from tests.support import image_set
+from tests.support import CLASSES, image_set
 
 CPU = torch.device("cpu")
 GREY_LEVELS = Preprocessing(28, (0.0,) * 3, (1 / 255,) * 3)
@@ -299,3 +301,12 @@ def test_warnings_have_a_form_that_names_no_image(tmp_path, target_images):
     stored = " ".join(reporter.warnings_without_names)
     assert "_DOE" not in stored and str(tmp_path) not in stored
     assert all(words in stored for words in ("Skipped 1", "no usual range", "not stored", "about the model"))
+
+
+def test_a_given_label_of_none_is_the_adapters(tmp_path, target_images):
+    paths = sorted(target_images.rglob("*.jpg"))[:3]
+    rows = [f"{path},{label}" for path, label in zip(paths, ["bike", "None of these", "?"], strict=True)]
+    (tmp_path / "labels.csv").write_text("\n".join(["path,label", *rows]))
+    given = read_given_labels(tmp_path / "labels.csv", CLASSES, False, ReadOptions(), Reporter(quiet=True))
+    images = image_set(paths)
+    assert given.for_images(images)[images.listed_order].tolist() == [1, NONE_OF_THE_CLASSES, NO_LABEL]

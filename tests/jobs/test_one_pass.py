@@ -65,7 +65,7 @@ def test_a_dataset_is_read_once_and_never_written_out(tmp_path, source_model, ta
     audoformer.adapt(source_model, Counting(target_images), tmp_path, epochs=0, **QUICK)
     assert reads == dict.fromkeys(range(37), 1)
     run = StoredRun(tmp_path)
-    to_label = {*run.review_order[:30], *run.stored["suggested"].tolist()}
+    to_label = {*run.review_order[:30], *run.suggested}
     assert {file.name for file in tmp_path.rglob("*.png")} == {f"item-{at}.png" for at in to_label}
 
 

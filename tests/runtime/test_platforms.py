@@ -84,7 +84,7 @@ def test_a_run_needs_nothing_that_windows_lacks(source_model, few_images, tmp_pa
     assert len(audoformer.predict(tmp_path, few_images, **QUICK)) == 15
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")
-        assert "Windows is untested" in next(hardware.doubts("cpu", torch.device("cpu")))
+        assert "Windows is untested" in next(hardware.device_warnings("cpu", torch.device("cpu")))
 
 
 def posix_only(file):

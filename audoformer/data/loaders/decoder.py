@@ -17,7 +17,7 @@ from torch import Tensor
 
 from audoformer.data.loaders.batches import Batch
 from audoformer.data.preprocessing import Preprocessing
-from audoformer.data.single_image import ReadImage, SingleImageReader
+from audoformer.data.single_image import ReadImage, SingleImageReader, reduced_side_for
 from audoformer.data.sources import Member, Source
 from audoformer.data.transfer import to_device
 from audoformer.errors import InputError
@@ -68,11 +68,14 @@ class BatchDecoder:
         self.reader = SingleImageReader(
             self.preprocessings,
             is_for_dali=self._dali.takes if self._dali else None,
-            may_reduce=not settings.reference,
+            reduced_side=None if settings.reference else reduced_side_for(self.preprocessings),
         )
 
     def for_one_model(self, preprocessing: Preprocessing) -> "BatchDecoder":
-        return BatchDecoder([preprocessing], self._settings, self.device, self._reporter, self._dali_bytes)
+        """A decoder for one of the preprocessings, which gives the same pixels for it as this one."""
+        decoder = BatchDecoder([preprocessing], self._settings, self.device, self._reporter, self._dali_bytes)
+        decoder.reader = replace(decoder.reader, reduced_side=self.reader.reduced_side)
+        return decoder
 
     @property
     def description(self) -> str:
