@@ -96,6 +96,7 @@ def test_what_is_missing_is_named(tmp_path, towers, names):
     ("name", "text"),
     [
         ("a.txt", "\ufeff# mine\r\nnew\r\n\r\nold # worn\r\nlabel\r\n"),
+        ("a.txt", "class\nnew\nold\nlabel\n"),
         ("a.txt", "0: new\n1: old\n2: label\n"),
         ("a.json", '["new", "old", "label"]'),
         ("a.json", '{"old": 1, "new": 0, "label": 2}'),

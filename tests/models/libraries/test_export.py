@@ -16,8 +16,9 @@ from audoformer import InputError
 from audoformer.models.libraries.rebuilding import record
 from audoformer.runs.storage import model_files
 from tests.models.libraries.support import assert_close, shaken
-from tests.models.libraries.test_any_classifier import PIXELS, Plain, save_transformers
+from tests.models.libraries.test_any_classifier import PIXELS, Plain, adapted, save_transformers
 from tests.models.libraries.test_checkpoints import resnet
+from tests.support import QUICK
 
 
 def with_norm(norm):
@@ -141,3 +142,14 @@ def test_a_loaded_module_stands_for_its_run(tmp_path, source_model):
     shutil.rmtree(run)
     again = audoformer.load(nn.DataParallel(module))
     assert (again.run.name, again.run.lineage) == (str(run), lineage)
+
+
+def test_adapting_a_loaded_module_is_adapting_its_run(
+    tmp_path, source_model, target_images, confusing_images
+):
+    first = adapted(source_model, confusing_images, tmp_path / "first", epochs=0, train_blocks=None)
+    for name, model in {"by path": first, "loaded": audoformer.load(first)}.items():
+        summary = audoformer.adapt(model, target_images, tmp_path / name, **QUICK)
+        assert summary.health["evidence"]["earlier_images"] == 37
+    for file in ("model.safetensors", "config.json", "lineage.safetensors"):
+        assert (tmp_path / "loaded" / file).read_bytes() == (tmp_path / "by path" / file).read_bytes(), file
