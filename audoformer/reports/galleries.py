@@ -101,6 +101,7 @@ class Galleries:
         if not pictures:
             return []
         model, _ = load_model(run.folder)
+        model.requires_grad_(False)
         overlays = attention_overlays(model, list(pictures.values()), _THUMBNAIL_SIDE)
         return [self._card(image, overlay) for image, overlay in zip(pictures, overlays, strict=True)]
 

@@ -12,8 +12,8 @@ from audoformer.errors import InputError
 from audoformer.models.network import AudoFormer
 from audoformer.models.vit_backbone import ViTBackbone, require_vit
 
-_DARKEST = 0.2
-"""The brightness of the parts of a picture that get no attention."""
+_RED = np.array([1.0, 0.1, 0.0])
+_MOST_OPAQUE = 0.9
 
 
 def grad_cam(model: AudoFormer, images: Tensor) -> np.ndarray:
@@ -69,12 +69,17 @@ def class_attention(model: AudoFormer, images: Tensor) -> np.ndarray:
     layers = [block.attn for block in vit.blocks[backbone.first_captured :]]
     layer_inputs: list[Tensor] = []
     mixed_values: list[Tensor] = []
+
+    def capture_values(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        # In a frozen model the graph then starts here, and the earlier blocks keep no activations.
+        mixed_values.append(inputs[0].requires_grad_())
+
     hooks = []
     for layer in layers:
         hooks.append(layer.register_forward_pre_hook(lambda _, inputs: layer_inputs.append(inputs[0])))
-        hooks.append(layer.proj.register_forward_pre_hook(lambda _, inputs: mixed_values.append(inputs[0])))
+        hooks.append(layer.proj.register_forward_pre_hook(capture_values))
     try:
-        _, logits = model.classify(backbone(images.clone().requires_grad_())[0])
+        _, logits = model.classify(backbone(images)[0])
     finally:
         for hook in hooks:
             hook.remove()
@@ -90,14 +95,17 @@ def class_attention(model: AudoFormer, images: Tensor) -> np.ndarray:
 
 @torch.enable_grad()
 def attention_overlays(model: AudoFormer, pictures: Sequence[Image.Image], side: int) -> list[Image.Image]:
-    """The crop that the model sees of each picture, darkened where its `class_attention` is low."""
-    images = torch.stack([model.preprocess(picture) for picture in pictures])
+    """The crop that the model sees of each picture, in grey, and red where its `class_attention` is high."""
     overlays = []
-    for crop, attention in zip(as_pictures(model, images), class_attention(model, images), strict=True):
+    for picture in pictures:
+        image = model.preprocess(picture)[None]
+        crop = as_pictures(model, image)[0]
+        attention = class_attention(model, image)[0]
         scaled = Image.fromarray((attention / max(attention.max(), 1e-30)).astype(np.float32))
         smooth = np.asarray(scaled.resize(crop.shape[1::-1], Image.Resampling.BICUBIC)).clip(0, 1)
-        brightness = _DARKEST + (1 - _DARKEST) * np.sqrt(smooth)
-        overlay = Image.fromarray((255 * crop * brightness[..., None]).astype(np.uint8))
+        opacity = _MOST_OPAQUE * smooth[..., None]
+        grey = crop.mean(axis=2, keepdims=True)
+        overlay = Image.fromarray((255 * (opacity * _RED + (1 - opacity) * grey)).astype(np.uint8))
         overlays.append(overlay.resize((side, side)))
     return overlays
 
