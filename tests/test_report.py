@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -137,6 +139,12 @@ def test_a_run_with_labels_has_one_count_of_changed_predictions(run, unlabelled,
     assert audoformer.check(unlabelled).changed == changed
     text = text_of(report_of(unlabelled))
     assert f"predictions changed {changed} of 180" in text and not re.search(r"\d changed", text)
+
+
+def test_checking_imports_no_model_library_and_no_plotting_one(run):
+    script = "import sys, audoformer.reports.page; audoformer.check(sys.argv[1]); print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", script, run], text=True).split()
+    assert not {"timm", "transformers", "matplotlib", "sklearn"} & set(imported)
 
 
 def test_a_curve_needs_three_points(tmp_path, source_model):

@@ -5,6 +5,7 @@ import webbrowser
 from contextlib import suppress
 from pathlib import Path
 
+from audoformer.core.caller_state import default_torch_state
 from audoformer.errors import InputError
 from audoformer.jobs.arguments import Location
 from audoformer.reporting import Reporter, printable
@@ -12,6 +13,7 @@ from audoformer.reports.checking import Check, check_run, draw_more
 from audoformer.reports.stored_run import StoredRun, finished_folder
 
 
+@default_torch_state()
 def report(run: Location, *, quiet: bool = False) -> Path:
     """Write a run's report, one HTML page that needs no other file.
 
@@ -27,6 +29,7 @@ def report(run: Location, *, quiet: bool = False) -> Path:
     return write_report(Path(run).expanduser(), Reporter(quiet))
 
 
+@default_torch_state()
 def check(run: Location, *, more: int = 0, quiet: bool = False) -> Check:
     """Whether an adaptation helped, from the true classes that were filled into its `review.csv`.
 

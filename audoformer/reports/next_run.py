@@ -147,11 +147,9 @@ def _settings_to_repeat(run: StoredRun, is_state_dict: bool) -> dict[str, Any]:
         and stored["pseudo_labels"] == Settings.pseudo_labels
         and first_version(run.summary.inputs) > 2
     )
-    if used_default_method:
-        if stored["epochs"]:
-            handled_apart = ("backbone", "labels", "label_column", "epochs")
-            names += [name for name in names_for("adapt") if name not in handled_apart]
-        names.append("epochs")
+    if used_default_method and stored["epochs"]:
+        handled_apart = ("backbone", "labels", "label_column", "epochs")
+        names += [name for name in names_for("adapt") if name not in handled_apart]
 
     # These two default to the model's own, so they are always given.
     chosen: dict[str, Any] = {name: stored[name] for name in ("backbone", "image_size") if name in names}
@@ -159,6 +157,11 @@ def _settings_to_repeat(run: StoredRun, is_state_dict: bool) -> dict[str, Any]:
         # A default can depend on the settings that are chosen so far.
         if name in stored and stored[name] != getattr(resolve(chosen), name):
             chosen[name] = stored[name]
+    # A run is free to repair the features only if --epochs is left out, so even `--epochs 0` is repeated.
+    # Earlier formats did not store that choice, so their default value counts as left out.
+    was_left_out = run.summary.inputs.get("choice_to_repair", stored["epochs"] == resolve(chosen).epochs)
+    if used_default_method and not was_left_out:
+        chosen["epochs"] = stored["epochs"]
     return chosen
 
 

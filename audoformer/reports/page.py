@@ -16,8 +16,7 @@ from audoformer.reports.wording import counted, outcome_sentences, unknown_sente
 from audoformer.runs import review
 from audoformer.runs.destination import Destination
 from audoformer.runs.folder import RUN, read_summary
-from audoformer.runs.names import REPORT, REVIEW
-from audoformer.runs.storage import CONFIG
+from audoformer.runs.names import CONFIG, REPORT, REVIEW
 
 
 def write_report(run: Path, reporter: Reporter) -> Path:

@@ -93,7 +93,6 @@ def class_attention(model: AudoFormer, images: Tensor) -> np.ndarray:
     return torch.stack(maps).sum(dim=0).unflatten(1, (backbone.grid,) * 2).cpu().numpy()
 
 
-@torch.enable_grad()
 def attention_overlays(model: AudoFormer, pictures: Sequence[Image.Image], side: int) -> list[Image.Image]:
     """The crop that the model sees of each picture, in grey, and red where its `class_attention` is high."""
     overlays = []

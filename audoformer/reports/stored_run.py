@@ -22,8 +22,7 @@ from audoformer.reports.image_names import image_names
 from audoformer.runs import review
 from audoformer.runs.folder import read_summary
 from audoformer.runs.migrations import upgraded_analysis
-from audoformer.runs.names import ANALYSIS, PREDICTIONS, REVIEW, SUMMARY
-from audoformer.runs.storage import CONFIG
+from audoformer.runs.names import ANALYSIS, CONFIG, PREDICTIONS, REVIEW, SUMMARY
 
 
 def finished_folder(run: Path) -> Path:

@@ -6,7 +6,6 @@ if TYPE_CHECKING:
     from audoformer.core.verdict import Verdict
     from audoformer.runs.results import Summary
 
-NOT_KEPT = "Fine-tuning was not kept"
 _KEPT = {
     "original": "The run hands back the original model, unchanged.",
     "head": "The run hands back the model with a new head.",
@@ -41,10 +40,9 @@ def advice_by_labels(before: float, after: float, verdict: "Verdict") -> dict[st
 
 def estimate_sentence(summary: "Summary") -> str | None:
     """The accuracy to expect on later images. Runs of earlier releases have no estimate."""
-    estimate = getattr(summary, "estimated_accuracy", None)
-    if estimate is None:
+    if summary.estimated_accuracy is None:
         return None
-    sentence = f"Estimated accuracy on later images like these: {estimate:.0f}%"
+    sentence = f"Estimated accuracy on later images like these: {summary.estimated_accuracy:.0f}%"
     ends = (summary.health or {}).get("accuracy_range")
     if ends:
         sentence += f" (between {ends[0]:.0f}% and {ends[1]:.0f}%, nine times in ten)"

@@ -29,7 +29,7 @@ from audoformer.reports.server import ReviewServer
 from audoformer.reports.stored_run import StoredRun
 from tests.jobs import test_review
 from tests.jobs.test_review import ONE_PASS, fill, listed
-from tests.support import CLASSES
+from tests.support import CLASSES, QUICK, TINY
 
 photos, finished, run = test_review.photos, test_review.finished, test_review.run
 HOSTILE = ['<img src=x onerror="document.title=1">', "=1+1", "</script> {{ 7*7 }}"]
@@ -123,16 +123,22 @@ def test_a_sitting_checks_then_teaches_and_its_command_adapts_with_every_label(r
 
 def test_the_command_of_a_run_without_labels_scores_nothing(tmp_path, source_model, finished, command):
     data = finished[0] / "predictions.csv"
-    audoformer.adapt(source_model, data, tmp_path / "run", label_column="none", **ONE_PASS)
+    audoformer.adapt(source_model, data, tmp_path / "run", label_column="none", **QUICK)
     line = next_command(tmp_path / "run")[1]
-    assert "--unknown" not in line and command(line.removeprefix("audoformer-train"))[0] == 0
+    assert "--unknown" not in line and "--epochs" not in line
+    assert command(line.removeprefix("audoformer-train"))[0] == 0
     again = StoredRun(tmp_path / "run-labelled").summary
     assert (again.images, again.scored_images) == (180, 0)
 
 
-def test_answers_of_no_class_turn_unknown_on(run):
-    advice, line = next_command(run, label=-1)
-    assert "your 4 labels" in advice and "--unknown" in shlex.split(line)
+def test_answers_of_no_class_turn_unknown_on_and_are_used(run, tab, command):
+    tab.label(3)
+    tab.label(2, label=-1)
+    tab.send(step="adapt")
+    advice, line = tab.state["next"]
+    assert "your 5 labels" in advice and " --unknown " in line and " --epochs 0 " in line
+    assert command(line.removeprefix("audoformer-train"))[0] == 0
+    assert StoredRun(run.with_name("run-labelled")).trained_on.sum() == 5
 
 
 def test_a_private_file_stays_private_and_so_does_the_token(run):
@@ -208,9 +214,9 @@ def test_overwriting_the_run_keeps_the_labels_and_ends_the_sitting(run, tab, sou
 def test_a_run_from_python_objects_is_told_what_to_do(tmp_path, source_model, photos, live):
     from torchvision.datasets import ImageFolder
 
-    given = (
-        (audoformer.load(source_model), photos) if live == "model" else (source_model, ImageFolder(photos))
-    )
+    torch.manual_seed(0)
+    module = timm.create_model("vit_tiny_patch16_224", num_classes=3, **TINY)
+    given = (module, photos / "mug") if live == "model" else (source_model, ImageFolder(photos))
     audoformer.adapt(*given, tmp_path / "a", **ONE_PASS)
     with serving(tmp_path / "a") as server:
         (tab := Tab(server.url, tmp_path / "a")).send(step="teach")
