@@ -252,16 +252,17 @@ def test_a_spreadsheets_own_columns_rows_and_form_stay(run, tab, encoding, separ
 )
 def test_any_class_name_is_read_back_as_its_class(run, names, by_number):
     from audoformer.data.checking import ReadOptions
-    from audoformer.data.given_labels import read_given_labels
+    from audoformer.data.given_labels import NONE_OF_THE_CLASSES, read_given_labels
 
     rename_classes(run, names)
     if by_number:
         fill(run, lambda _: 0, paths=[listed(run)[-1]["path"]])
     with serving(run) as server:
         tab = Tab(server.url, run)
-        given = [tab.label(label=label)[0][1] for label in (1, -1, 2, 0)]
+        for label in (1, -1, 2, 0):
+            tab.label(label=label)
     read = read_given_labels(run / "review.csv", names, False, ReadOptions(), Reporter(quiet=True))
-    assert list(read.by_digest.values()) == [0] * by_number + [label for label in given if label >= 0]
+    assert list(read.by_digest.values()) == [0] * by_number + [1, NONE_OF_THE_CLASSES, 2, 0]
     assert audoformer.check(run).labelled == 4 + by_number and not any(
         cell[0] in "=-" for cell in labels(run)
     )
