@@ -46,6 +46,8 @@ class Holdout(NamedTuple):
     """A fifth of the images, none with a true label, on which any further training can be judged."""
     head: HeadUpdate
     """Fitted without those rows."""
+    expected_accuracy: float = math.nan  # `pickle` rebuilds the holdouts of release 0.2.0 without it
+    """From 0 to 1: how likely the labelling finds the class that the head, fitted without an image, gives."""
 
 
 class Fit(NamedTuple):
@@ -122,6 +124,7 @@ def fit(memory: Memory, options: Options) -> Fit:
         agreement=_agreement(held_out_classes[sample.nodes], labels[sample.rows]),
         rows=sample.rows[torch.isin(sample.nodes, folds[0]) & is_unlabelled],
         head=_as_model_update(proposal.fold_changes[0], scale, proposal),
+        expected_accuracy=_expected_accuracy(sample, held_out, held_out_classes[held_out]),
     )
     verdict = _checked_verdict(proposal, held_out_classes).rejecting(float((labels < 0).float().mean()))
     return Fit(sample, head, verdict, guide_head, detector, probs, scores, labels, holdout)
@@ -265,3 +268,16 @@ def _agreement(predicted: Tensor, labels: Tensor) -> float:
     """The percent of the rows on which the two agree, among those to which both give a class."""
     comparable = (predicted >= 0) & (labels >= 0)
     return 100 * int((predicted == labels)[comparable].sum()) / max(int(comparable.sum()), 1)
+
+
+def _expected_accuracy(sample: Sample, nodes: Tensor, predicted: Tensor) -> float:
+    """The labelling's mean probability for the classes that are `predicted` for the `nodes`.
+
+    Nodes with a true label may be no random sample, so they count only if there are no others.
+    """
+    beliefs = sample.labelling.probs[nodes, predicted]
+    weights = sample.labelling.known[nodes, 0]
+    is_unlabelled = sample.evidence.labels[nodes] == NO_LABEL
+    if is_unlabelled.any():
+        weights = weights * is_unlabelled
+    return float(beliefs @ weights / weights.sum().clamp(min=1e-12))
