@@ -24,31 +24,40 @@ def _with_note(row: Row) -> str:
     return "; ".join(filter(None, [figure_and_ratio(row), row.note]))
 
 
+def _as_percent(row: Row) -> str:
+    return f"{row.ratio:.0%}"
+
+
 # The tables whose cells are not `figure_and_ratio`.
 _CELLS: dict[str, Callable[[Row], str]] = {
-    **dict.fromkeys(("int8", "simulation"), _with_note),
+    "int8": _with_note,
+    "simulation": _with_note,
     "time-to-accuracy": _with_note,
-    "rate": lambda row: f"{row.ratio:.0%}",
+    "rate": _as_percent,
+    "h100-rate": _as_percent,
 }
 
 
 def fill_tables(page: str, rows: Sequence[Row]) -> str:
-    homeless = {row.table for row in rows} - {match[2] for match in _MARKED_TABLE.finditer(page)}
-    if homeless:
+    unmarked = {row.table for row in rows} - {match[2] for match in _MARKED_TABLE.finditer(page)}
+    if unmarked:
         raise ValueError(
-            f"{PAGE.name} has no `<!-- table: NAME -->` marker for {', '.join(sorted(homeless))}"
+            f"{PAGE.name} has no `<!-- table: NAME -->` marker for {', '.join(sorted(unmarked))}"
         )
 
     def filled(match: re.Match[str]) -> str:
-        own = [row for row in rows if row.table == match[2]]
-        table = f"\n{side_by_side(own, _CELLS.get(match[2], figure_and_ratio))}\n\n" if own else ""
-        return f"{match[1]}{table}{match[3]}"
+        opening, name, closing = match.groups()
+        table_rows = [row for row in rows if row.table == name]
+        if not table_rows:
+            return opening + closing
+        table = side_by_side(table_rows, _CELLS.get(name, figure_and_ratio))
+        return f"{opening}\n{table}\n\n{closing}"
 
     return _MARKED_TABLE.sub(filled, page)
 
 
 def plot_speed_ups(rows: Sequence[Row], path: Path) -> None:
-    """A bar for each timing of an op or a pass, won or lost, and a panel for each kind of hardware."""
+    """Plots each timing's ratio to its baseline as a bar, in a panel for each kind of hardware."""
     panels: dict[str, list[Row]] = {}
     for row in rows:
         if row.unit == "s" and row.ratio is not None and row.table in _PLOTTED:

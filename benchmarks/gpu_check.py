@@ -19,9 +19,12 @@ from benchmarks.harness.results import results_file, update_file
 
 ROOT = Path(__file__).parent.parent
 _TIMED = ("--benchmark-only", "--save-results")
-_TIMED_APART = [f"benchmarks/test_{name}.py" for name in ("main_job", "mmd", "encoding", "epoch")]
-_MAIN_JOB, _MMD, _ENCODING, _EPOCH = _TIMED_APART
-# The most valuable first, each with its share of the time.
+_MAIN_JOB = "benchmarks/test_main_job.py"
+_MMD = "benchmarks/test_mmd.py"
+_ENCODING = "benchmarks/test_encoding.py"
+_EPOCH = "benchmarks/test_epoch.py"
+_TIMED_APART = (_MAIN_JOB, _MMD, _ENCODING, _EPOCH)
+# Each part's share of the time and its arguments for pytest, the most valuable part first.
 PARTS = {
     "main_job": (3, (_MAIN_JOB, *_TIMED)),
     "run_tests": (3, ("tests", "--ignore=tests/kernels")),
@@ -64,7 +67,10 @@ def run_pytest(seconds: float, *arguments: str) -> dict[str, object]:
 
 
 def _within(seconds: float, pytest: subprocess.Popen[bytes]) -> int | str:
-    """An interrupt lets pytest report what it has finished. Its children end too, to free the card."""
+    """Waits up to `seconds` for pytest, and returns its exit status or "out of time".
+
+    It is then interrupted, so that it reports what it has finished. Its children end too, to free the card.
+    """
     try:
         return pytest.wait(seconds)
     except subprocess.TimeoutExpired:
@@ -79,7 +85,8 @@ def _within(seconds: float, pytest: subprocess.Popen[bytes]) -> int | str:
 
 
 def main(names: list[str]) -> int:
-    if unknown := set(names) - set(PARTS):
+    unknown = set(names) - set(PARTS)
+    if unknown:
         print(
             f"There is no part {', '.join(sorted(unknown))}. Choose from {', '.join(PARTS)}.", file=sys.stderr
         )
@@ -87,8 +94,10 @@ def main(names: list[str]) -> int:
     if not torch.cuda.is_available():
         print("gpu-check needs a CUDA device, and torch finds none.", file=sys.stderr)
         return 2
-    device, waiting = torch.device("cuda"), names or list(PARTS)
-    path, failed = results_file(hardware_name(device)), False
+    device = torch.device("cuda")
+    waiting = names or list(PARTS)
+    path = results_file(hardware_name(device))
+    failed = False
     end = time.perf_counter() + 60 * float(os.environ.get("MINUTES", "9"))
     for position, name in enumerate(waiting):
         share, arguments = PARTS[name]

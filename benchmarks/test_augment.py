@@ -34,5 +34,6 @@ def test_against_a_loop_over_images(compare, device):
         return crop_flip_normalise(images, *choices, SIZE, MEAN, STD)
 
     torch.testing.assert_close(ours(), loop())
+    assert resolve_backend(device) != "reference", "the fused kernel does not run here"
     note = f"the {resolve_backend(device)} back end"
     compare(ours, loop, device=device, table="ops", case=CASE, baseline="a loop over images", note=note)

@@ -10,6 +10,9 @@ from audoformer_kernels.ema_norm import add_ema_norm
 
 SHAPE = (64, 197, 768)
 
+# These time `auto`, which must not quietly fall back to a slower back end.
+pytestmark = pytest.mark.filterwarnings("error:.*not using the triton back end")
+
 
 def plain(x, branch, acc, weight, bias):
     total = x + branch

@@ -13,6 +13,9 @@ from benchmarks.harness.memory import can_measure_memory, peak_mib
 
 WIDTH = 256
 
+# These time `auto`, which must not quietly fall back to a slower back end.
+pytestmark = pytest.mark.filterwarnings("error:.*not using the triton back end")
+
 
 def random_problem(queries, rows, classes, device):
     generator = torch.Generator().manual_seed(0)
@@ -30,9 +33,9 @@ def assert_same_votes(labels, queries, *bank):
 @pytest.mark.parametrize(
     ("queries", "rows", "dtype", "goal"),
     [
-        (64, 4_400, torch.float32, 0.9),
-        (64, 55_000, torch.float32, 0.9),
-        (64, 55_000, torch.bfloat16, 0.9),
+        (64, 4_400, torch.float32, 1),
+        (64, 55_000, torch.float32, 1),
+        (64, 55_000, torch.bfloat16, 1),
         (10_000, 10_000, torch.float32, 2),
     ],
 )
@@ -51,7 +54,8 @@ def test_search_beside_a_full_matrix(compare, record, device, queries, rows, dty
     similarities, index = theirs(features.float(), F.normalize(bank.float()))  # in bf16 it keeps 2 digits
     torch.testing.assert_close(ours()[0], similarities)
     assert (ours()[1] != index).float().mean() < 0.005
-    case = f"`knn_search`, {queries:,} queries on {rows:,}{' bf16' * (dtype == torch.bfloat16)} rows"
+    kind = "bf16 rows" if dtype == torch.bfloat16 else "rows"
+    case = f"`knn_search`, {queries:,} queries on {rows:,} {kind}"
     row = {"device": device, "table": "knn", "case": case, "baseline": "a full matrix and `topk`"}
     compare(ours, theirs, goal=goal, **row)
     if queries == rows and can_measure_memory(device):
@@ -87,7 +91,8 @@ def test_memory_at_a_million_rows(record, device):
     _, bank, labels, classes = random_problem(0, 1_000_000, 12, device)
     # Among random rows this wide, a row's own vote outweighs all the others.
     queries, expected = bank[::1000], labels[::1000]
-    votes, backend = [], "triton" if device.type == "cuda" else "cpu"
+    votes = []
+    backend = "triton" if device.type == "cuda" else "cpu"
     mebibytes = peak_mib(
         lambda: votes.append(knn_vote(queries, bank, labels, classes, backend=backend)), device
     )

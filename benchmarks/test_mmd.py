@@ -75,17 +75,25 @@ def test_mk_mmd(against_the_fastest, device, rows, goal):
     against_the_fastest(f"`mk_mmd`, {rows:,} + {rows:,} rows", step(mk_mmd, x, y), peers, goal)
 
 
-def test_mk_mmd_on_bf16_rows(compare, device):
-    """The peer multiplies in bf16 too, and so is far less accurate."""
-    x, y = (side.detach().bfloat16().requires_grad_() for side in random_rows(640, 640, device))
+@pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "bf16"), (torch.float16, "fp16")])
+def test_mk_mmd_on_half_precision_rows(compare, device, dtype, name):
+    """One peer converts the rows to fp32. The other multiplies in their dtype, and is far less accurate."""
+    x, y = (side.detach().to(dtype).requires_grad_() for side in random_rows(640, 640, device))
     form = compiled(baselines.matmul_form)
-    ours, theirs = step(mk_mmd, x, y), step(torch.autocast(device.type, torch.bfloat16)(form), x, y)
-    for actual, expected in zip(
-        ours(), step(lambda x, y: baselines.matmul_form(x.float(), y.float()), x, y)(), strict=True
-    ):
+
+    def scaled_step(function):
+        """Scales the loss, as mixed-precision training does, or the gradients would underflow in fp16."""
+        return step(lambda x, y: 1024 * function(x, y), x, y)
+
+    ours = scaled_step(mk_mmd)
+    peers = {
+        "compiled in fp32": scaled_step(lambda x, y: form(x.float(), y.float())),
+        "compiled under autocast": scaled_step(torch.autocast(device.type, dtype)(form)),
+    }
+    for actual, expected in zip(ours(), peers["compiled in fp32"](), strict=True):
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-2 * expected.abs().max().item())
-    case = "`mk_mmd`, 640 + 640 bf16 rows"
-    compare(ours, theirs, device=device, table="mmd", case=case, baseline="the fastest PyTorch form", goal=3)
+    case = f"`mk_mmd`, 640 + 640 {name} rows"
+    compare(ours, peers, device=device, table="mmd", case=case, baseline="the fastest PyTorch form", goal=3)
 
 
 def test_a_training_step(against_the_fastest, device):

@@ -15,7 +15,7 @@ from .timing import Call, in_turns
 
 
 def counted_flops(call: Call) -> int:
-    """Of the products that it really takes. The counter does not know a CPU's fused attention."""
+    """The FLOP of a call's matrix products. Attention runs unfused, since the counter misses it otherwise."""
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         call()
     return counter.get_total_flops()
@@ -24,7 +24,10 @@ def counted_flops(call: Call) -> int:
 def beside_the_product_rate(
     call: Call, flops: int, device: torch.device, dtype: torch.dtype
 ) -> dict[str, Any]:
-    """A row's fields. The rate is the fastest library's, on a large product that takes turns with `call`."""
+    """Compares `call` with the time that its `flops` would take at the machine's matrix-product rate.
+
+    The rate is the fastest library's on one large product. Returns keyword arguments for `record`.
+    """
     side = 8192 if device.type == "cuda" else 3840  # on a CPU, a power of two is slower
     left, right, out = torch.randn(3, side, side, device=device, dtype=dtype)
     products: dict[str, Call] = {"torch": partial(torch.mm, left, right, out=out)}

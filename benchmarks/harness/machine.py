@@ -28,10 +28,11 @@ class OtherLoad:
     NOTABLE_CORES = 0.15
 
     def __init__(self) -> None:
-        self.start, self.busy_at_start = time.perf_counter(), _seconds_used_by_others()
+        self.start = time.perf_counter()
+        self.busy_at_start = _seconds_used_by_others()
 
     def warning(self) -> str:
-        """Empty unless they left fewer cores than torch has threads."""
+        """A note on the load, or an empty string if it left a free core for each of torch's threads."""
         cores = (_seconds_used_by_others() - self.busy_at_start) / (time.perf_counter() - self.start)
         spare_cores = max((os.cpu_count() or 1) - torch.get_num_threads(), 0)
         return (

@@ -17,7 +17,10 @@ def can_measure_memory(device: torch.device) -> bool:
 
 
 def peak_mib(call: Call, device: torch.device) -> float:
-    """Torch's allocations on a GPU. On a CPU the resident set, which also sees the C++ kernel's buffers."""
+    """The peak memory of `call`, in MiB.
+
+    On a GPU it counts torch's allocations. On a CPU it counts resident memory, which includes C++ buffers.
+    """
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

@@ -12,13 +12,15 @@ RESULTS_FOLDER = Path(__file__).parent.parent / "results"
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
+    """One measurement: our figure for a case, and perhaps a baseline's."""
+
     table: str
     """The table of docs/performance.md that shows it."""
     case: str
     hardware: str
     ours: float
     unit: str = "s"
-    """Of `ours`, `theirs` and `limit`. Less is better."""
+    """The unit of `ours`, `theirs` and `limit`. Less is better."""
     baseline: str = ""
     theirs: float | None = None
     goal: float | None = None

@@ -6,7 +6,7 @@ from .results import Row
 
 
 def tables_by_hardware(rows: Sequence[Row]) -> str:
-    """Every field, for whoever ran the benchmarks."""
+    """A table for each kind of hardware, with every field, for the terminal."""
     groups: dict[str, list[dict[str, str]]] = {}
     for row in rows:
         groups.setdefault(", ".join(filter(None, [row.hardware, row.software])), []).append(_cells(row))
@@ -14,7 +14,7 @@ def tables_by_hardware(rows: Sequence[Row]) -> str:
 
 
 def side_by_side(rows: Sequence[Row], cell: Callable[[Row], str]) -> str:
-    """A line for each case and baseline, and a column for each kind of hardware."""
+    """A table with a line for each case and baseline, and a column for each kind of hardware."""
     empty = dict.fromkeys((row.hardware for row in rows), "")
     lines: dict[tuple[str, str], dict[str, str]] = {}
     for row in rows:
@@ -23,7 +23,7 @@ def side_by_side(rows: Sequence[Row], cell: Callable[[Row], str]) -> str:
         )
         line[row.hardware] = ", ".join(filter(None, [line[row.hardware], cell(row)]))
     baselines = {row.baseline for row in rows} - {""}
-    if len(lines) > 1 and len(baselines) == 1:  # said once, in the heading
+    if len(lines) > 1 and len(baselines) == 1:  # A shared baseline is named once, in the heading.
         heading = f"against {baselines.pop()}"
         return _markdown(
             [{heading: line["case"]} | {name: line[name] for name in empty} for line in lines.values()]
@@ -40,7 +40,7 @@ def ratio_text(ratio: float | None) -> str:
 
 
 def _markdown(cells: Sequence[dict[str, str]]) -> str:
-    """Aligned, and without any column that is empty in every line."""
+    """An aligned Markdown table. A column that is empty in every line is left out."""
     columns = [name for name in cells[0] if any(line[name] for line in cells)]
     widths = [max(len(name), *(len(line[name]) for line in cells)) for name in columns]
     lines = [

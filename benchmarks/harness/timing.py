@@ -41,16 +41,19 @@ def warm_up(call: Call) -> int:
 
 
 def median_seconds(call: Call, rounds: int | None = None) -> float:
-    """Given `rounds`, it does not warm up."""
+    """The median time of `call`. Without `rounds`, it first warms up and chooses their number."""
     return statistics.median(_seconds(call) for _ in range(rounds or warm_up(call)))
 
 
 def in_turns(calls: Mapping[str, Call], device: torch.device, turns: int = FEWEST_ROUNDS) -> dict[str, float]:
-    """Each call's median. They take turns, a stretch each, so that a drift in speed meets all alike."""
+    """Each call's median seconds. The calls take turns, so that a drift in speed affects all alike."""
     calls = {name: finished(call, device) for name, call in calls.items()}
-    stretch = {name: max(warm_up(call) // (2 * turns), 1) for name, call in calls.items()}
-    times = [{name: median_seconds(calls[name], stretch[name]) for name in calls} for _ in range(turns)]
-    return {name: statistics.median(turn[name] for turn in times) for name in calls}
+    rounds_per_turn = {name: max(warm_up(call) // (2 * turns), 1) for name, call in calls.items()}
+    medians: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(turns):
+        for name, call in calls.items():
+            medians[name].append(median_seconds(call, rounds_per_turn[name]))
+    return {name: statistics.median(times) for name, times in medians.items()}
 
 
 def timed_python(*arguments: object) -> tuple[float, bytes]:
@@ -61,7 +64,7 @@ def timed_python(*arguments: object) -> tuple[float, bytes]:
 
 
 def timed_adapt(out: Path, *arguments: object) -> tuple[float, dict[str, Any]]:
-    """The same for an `adapt` into `out`, and its summary."""
+    """The seconds that `adapt` takes as a process, and the summary that it writes into `out`."""
     seconds, _ = timed_python("-m", "audoformer", "adapt", "--out", out, *arguments)
     return seconds, json.loads((out / "summary.json").read_text())
 

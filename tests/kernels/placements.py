@@ -23,8 +23,7 @@ def placements(*backends):
 
 
 def skip_if_beyond(backend, queries, bank, k):
-    """The fused searches refuse float64, and Triton's many neighbours."""
-    if backend != "faiss" and (
-        reason := obstacle(backend, torch.as_tensor(queries), torch.as_tensor(bank), k)
-    ):
+    """Skips a case that the back end refuses: float64 rows, or more neighbours than Triton keeps."""
+    reason = obstacle(backend, torch.as_tensor(queries), torch.as_tensor(bank), k)
+    if reason and backend != "faiss":
         pytest.skip(reason)

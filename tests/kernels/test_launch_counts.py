@@ -1,4 +1,4 @@
-"""A small call's time on a card is its host's, so each op's launches are counted, and it may never wait."""
+"""On a card, launches take most of a small call's time. So each op may make only a few, and never wait."""
 
 from collections import Counter
 from unittest import mock
@@ -33,7 +33,7 @@ class Launches(TorchDispatchMode):
         self.made = Counter()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert op.namespace == "aten", "an eager call goes past the dispatcher"
+        assert op.namespace == "aten", "an eager call should not use the registered op"
         if not (op.is_view or "empty" in op.name()):
             self.made[op.name()] += 1
         return op(*args, **kwargs or {})

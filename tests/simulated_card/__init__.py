@@ -19,8 +19,8 @@ from tests.simulated_card import runtime, tensors
 from tests.simulated_card.placement import Card, Waits, applying_rules
 
 
-def _settle_tables():
-    """PyTorch fills these with its own functions on first use, and must not find the stand-ins there."""
+def _fill_lookup_tables():
+    """PyTorch caches tables of its own functions on first use. They must not record our replacements."""
     import torch._dynamo.trace_rules
     import torch.utils._device
 
@@ -29,7 +29,7 @@ def _settle_tables():
 
 
 class _Verdicts(dict):
-    """Stands for the ops' record of their self-checks, in which some back ends have failed already."""
+    """Replaces the ops' record of their self-checks, so that the `absent` back ends count as failed."""
 
     def __init__(self, *absent):
         self.absent = absent
@@ -38,7 +38,8 @@ class _Verdicts(dict):
         return key[1] in self.absent or super().__contains__(key)
 
 
-_WITH_TRITON, _WITHOUT_TRITON = _Verdicts("faiss"), _Verdicts("faiss", "triton")
+_WITH_TRITON = _Verdicts("faiss")
+_WITHOUT_TRITON = _Verdicts("faiss", "triton")
 
 
 @contextmanager
@@ -47,7 +48,7 @@ def simulated_card(triton=True, kind="cuda"):
 
     As `kind` "mps", it also refuses float64 and CSR tensors.
     """
-    _settle_tables()
+    _fill_lookup_tables()
     with mock.patch.object(Card, "device", torch.device(kind, 0)), _replacing(triton):
         yield Card.device
 

@@ -97,7 +97,7 @@ def _written(op, args, kwargs):
 
 
 def _check_mixture(op, args, kwargs):
-    """For an op with tensors on both sides. The host's may be scalars that are only read, or indices."""
+    """Raises as PyTorch does for an op that mixes devices. CPU indices and read-only scalars are allowed."""
     if op.overloadpacket in _INDEXING:
         if side_of(args[0]) is Side.HOST and any(map(on_card, tensors_in(args[1]))):
             raise RuntimeError(
@@ -151,7 +151,8 @@ class Rules(TorchDispatchMode):
                 side is Side.HOST and (tensor.ndim or Side.EITHER not in sides)
                 for tensor, side in zip(inputs, sides, strict=True)
             )
-            side, result = Side.HOST if any(placed) else Side.EITHER, op(*args, **kwargs)
+            side = Side.HOST if any(placed) else Side.EITHER
+            result = op(*args, **kwargs)
         elif op.namespace != "aten":
             side = Side.CARD
             with applying_rules():  # a custom op's body is Python, and under the same rules
@@ -161,7 +162,8 @@ class Rules(TorchDispatchMode):
                 _check_mixture(op, args, kwargs)
             if Waits.forbidden and _waits_for_values(op, args):
                 Waits.wait()
-            side, result = Side.CARD, op(*args, **kwargs)
+            side = Side.CARD
+            result = op(*args, **kwargs)
         for tensor in tensors_in(result):
             mark(tensor, side)
         return result
@@ -169,7 +171,7 @@ class Rules(TorchDispatchMode):
 
 @contextmanager
 def applying_rules():
-    """In this thread. `with Rules()` would also set flags of the whole process, which threads get wrong."""
+    """Applies `Rules` in this thread. `with Rules()` would also set global flags, on which threads race."""
     torch._C._push_on_torch_dispatch_stack(Rules())
     try:
         yield

@@ -81,8 +81,8 @@ _ACCELERATOR = {
 _AUTOCAST = ("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype")
 
 
-def _as_the_cpus(switch):
-    """The card and the host share one autocast state, and the CPU's lists of ops."""
+def _using_cpu_autocast(switch):
+    """Redirects an autocast getter or setter for the card to the CPU's state, whose rules then apply."""
     return lambda kind="cuda", *values: switch("cpu" if kind == Card.device.type else kind, *values)
 
 
@@ -100,7 +100,7 @@ def replacements():
         yield torch.mps, "manual_seed", _nothing
         yield torch.mps, "recommended_max_memory", _always(_PROPERTIES.total_memory)
     yield from ((torch.accelerator, name, value) for name, value in _ACCELERATOR.items())
-    yield from ((torch, name, _as_the_cpus(getattr(torch, name))) for name in _AUTOCAST)
+    yield from ((torch, name, _using_cpu_autocast(getattr(torch, name))) for name in _AUTOCAST)
     yield torch, "compile", _uncompiled
     yield torch.compiler, "cudagraph_mark_step_begin", _nothing
     start = threading.Thread.start

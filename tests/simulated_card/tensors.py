@@ -28,7 +28,7 @@ _DRAWS = "bernoulli_ exponential_ multinomial normal_ random_ uniform_"
 
 
 def _side_named(device):
-    """None for a device that is neither, such as meta."""
+    """The side that `device` is on, or None for a device such as meta."""
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if device.type == "cuda" and device.index:
         raise RuntimeError("CUDA error: invalid device ordinal")
@@ -93,10 +93,11 @@ def _creating(create):
             tensor = create(*args, **kwargs)
             like = args and isinstance(args[0], Tensor)
             side = side_of(args[0]) if like else Side.HOST
-        elif side := _side_named(device):
-            tensor = create(*args, device="cpu", **kwargs)
         else:
-            return create(*args, device=device, **kwargs)
+            side = _side_named(device)
+            if side is None:
+                return create(*args, device=device, **kwargs)
+            tensor = create(*args, device="cpu", **kwargs)
         if not isinstance(tensor, Tensor):  # torch.fx is tracing
             return tensor
         check_generator(kwargs.get("generator"), Side.CARD if side is Side.CARD else Side.HOST)
@@ -106,7 +107,7 @@ def _creating(create):
 
 
 def _converting(convert):
-    """The result may share its memory with the data, so it is moved and not marked."""
+    """Wraps a function such as `as_tensor`. Its result may share the data's memory, so it is copied over."""
 
     @wraps(convert)
     def converted(*args, device=None, **kwargs):

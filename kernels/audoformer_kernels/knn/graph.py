@@ -17,10 +17,4 @@ def nearest_others(rows: Tensor, k: int, backend: str) -> tuple[Tensor, Tensor]:
     return backends.search(rows, rows, k, own_index, backend)
 
 
-def neighbour_graph(rows: Tensor, k: int, backend: str) -> tuple[Tensor, Tensor, None]:
-    """The results of `nearest_others`, and None in place of an approximate search's recall."""
-    cosines, indices = nearest_others(rows, k, backend)
-    return cosines, indices, None
-
-
 neighbour_vote = backends.vote
