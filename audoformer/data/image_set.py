@@ -65,8 +65,11 @@ class ImageSet:
         result = hashlib.sha256()
         indices = [UNLABELLED] * len(self) if labels is None else labels.tolist()
         for digest, index in zip(self.digests, indices, strict=True):
-            class_name = "" if index == UNLABELLED else self.classes[index]
-            result.update(digest + class_name.encode(errors="replace"))
+            result.update(digest)
+            if index >= 0:
+                result.update(self.classes[index].encode(errors="replace"))
+            elif index != UNLABELLED:
+                result.update(b"\xff")  # "none of the classes"; no name in UTF-8 has this byte
         return result.hexdigest()
 
     def batches(self, indices: Tensor | None = None) -> Batches:

@@ -310,3 +310,4 @@ def test_a_given_label_of_none_is_the_adapters(tmp_path, target_images):
     given = read_given_labels(tmp_path / "labels.csv", CLASSES, False, ReadOptions(), Reporter(quiet=True))
     images = image_set(paths)
     assert given.for_images(images)[images.listed_order].tolist() == [1, NONE_OF_THE_CLASSES, NO_LABEL]
+    assert len({images.digest(torch.tensor([label, 0, 0])) for label in range(-2, 3)}) == 5

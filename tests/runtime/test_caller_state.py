@@ -9,7 +9,7 @@ from torch import nn
 
 import audoformer
 from audoformer.core.caller_state import default_torch_state
-from tests.support import QUICK, predictions
+from tests.support import QUICK, assert_same_training, predictions
 
 
 @contextmanager
@@ -97,3 +97,14 @@ def test_a_rank_without_a_process_group_writes(
     audoformer.adapt(source_model, target_images, tmp_path / "run", epochs=0, **QUICK)
     audoformer.predict(tmp_path / "run", target_images, tmp_path / "p.csv", **QUICK)
     assert len(predictions(tmp_path / "p.csv")) == len(predictions(tmp_path / "run/predictions.csv")) == 37
+
+
+@pytest.mark.parametrize("state", ["autocast", "inference_mode", "float64", "default device"])
+def test_training_is_the_same_under_any_state(source_model, target_images, tmp_path, state):
+    settings = QUICK | {"epochs": 1, "preset": "paper", "precision": "bf16", "cache_dir": "off"}
+    audoformer.adapt(source_model, target_images, tmp_path / "outside", **settings)
+    with STATES[state]():
+        before = torch_state()
+        audoformer.adapt(source_model, target_images, tmp_path / "inside", **settings)
+        assert torch_state() == before
+    assert_same_training(tmp_path / "inside", tmp_path / "outside", tolerance=0)
