@@ -160,6 +160,9 @@ def monitor(
     model: Annotated[Path, path_option("RUN", "The --out folder of a finished run.")],
     data: SeveralImages,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    fail_on_drift: Annotated[
+        bool, typer.Option("--fail-on-drift", help="Exit with status 3 on drift, for a scheduled job.")
+    ] = False,
     **settings: Any,
 ) -> None:
     """Say whether new images still look like those of a run."""
@@ -168,6 +171,8 @@ def monitor(
         tables.say(json.dumps(asdict(found)))
     else:
         tables.print_drift(found)
+    if fail_on_drift and found.drift:
+        raise typer.Exit(3)
 
 
 @app.command(cls=Command)

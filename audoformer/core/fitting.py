@@ -163,17 +163,18 @@ def _propose(sample: Sample, folds: list[Tensor]) -> _Proposal:
 
 
 def _with_gain_on_labels(forecast: Forecast, sample: Sample, nodes: Tensor, logits: Tensor) -> Forecast:
-    """Add the cross-validated gain on the labelled images to a forecast, which covers only the others.
+    """Raise the forecast's gain by the cross-validated gain on the labelled images, which it leaves out.
 
-    `logits` are those of `nodes`, by heads that were fitted without them.
+    That matters if the labelled images are the very ones that change. `logits` are those of `nodes`, by
+    heads that were fitted without them.
     """
     labels = sample.inputs.labels[nodes]
     right_before = (sample.inputs.logits[nodes].argmax(dim=1) == labels).float().mean()
     right_after = (logits.argmax(dim=1) == labels).float().mean()
     unlabelled_share = (labels < 0).float().mean()
-    return forecast._replace(
-        gain=float(unlabelled_share * forecast.gain + 100 * (right_after - right_before))
-    )
+    gain_on_all = float(unlabelled_share * forecast.gain + 100 * (right_after - right_before))
+    # It is never lowered, since the judge has already weighed any labels that speak against the change.
+    return forecast._replace(gain=max(forecast.gain, gain_on_all))
 
 
 def chosen_step(forecasts: dict[float, Forecast]) -> float:

@@ -78,3 +78,20 @@ def test_only_enough_distinct_images_are_conclusive():
         True,
         False,
     ]
+
+
+def pictures(count):
+    return 128 + 40 * torch.randn(count, 16, 16)
+
+
+@pytest.mark.parametrize("thumbnails", [lambda: pictures(100), lambda: torch.zeros(100, 16, 16)])
+def test_different_or_blank_pictures_that_the_model_takes_for_one_are_drift(thumbnails):
+    earlier, one_scene = images(600), frames(images(1), 100)
+    assert compare(earlier, one_scene, thumbnails()).drift
+    stuck = compare(earlier, one_scene, pictures(1) + torch.randn(100, 16, 16))
+    assert not (stuck.drift or stuck.conclusive)
+
+
+def test_images_that_are_alike_only_as_thumbnails_stay_distinct():
+    found = compare(images(600), images(100), pictures(1).expand(100, -1, -1))
+    assert found.conclusive and not found.drift

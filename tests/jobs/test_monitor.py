@@ -3,13 +3,20 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 from safetensors.torch import load_file
 
 import audoformer
 from audoformer import InputError
 from audoformer.runs.reference_images import reference_images
 from tests.support import CLASSES, QUICK, write_images
+
+
+def write_pictures(folder, pictures):
+    for number, pixels in enumerate(pictures):
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{number}.png")
 
 
 @pytest.fixture(scope="module")
@@ -53,9 +60,47 @@ def test_one_image_is_too_few(run, hazy, command):
     assert command(f"monitor --model {run} --data {one}")[1].startswith("Cannot tell")
 
 
+def test_many_copies_of_one_scene_cannot_tell_and_say_so(run, hazy, tmp_path, capsys):
+    scene = np.asarray(Image.open(hazy / "mug/mug_0.jpg"))
+    write_pictures(
+        tmp_path, [scene + np.random.default_rng(seed).normal(0, 1, scene.shape) for seed in range(60)]
+    )
+    found = audoformer.monitor(run, tmp_path, fail_on_drift=True, **QUICK | {"quiet": False})
+    assert not (found.drift or found.conclusive) and "too alike" in found.next_step
+    assert "Cannot tell" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("brightness", [0.05, 0])
+def test_a_dark_or_blank_camera_is_drift(run, source_model, hazy, tmp_path, brightness):
+    write_pictures(
+        tmp_path, [brightness * np.asarray(Image.open(file)) for file in sorted(hazy.rglob("*.jpg"))]
+    )
+    assert all(audoformer.monitor(folder, tmp_path, **QUICK).drift for folder in (run, source_model))
+
+
+def test_a_scheduled_job_can_fail_on_drift(command, run, clear, hazy):
+    assert command(f"monitor --model {run} --data {hazy} --fail-on-drift")[0] == 0
+    status, out, _ = command(f"monitor --model {run} --data {clear} --fail-on-drift --json")
+    assert status == 3 and json.loads(out)["drift"]
+    with pytest.raises(RuntimeError, match="have drifted") as failure:
+        audoformer.monitor(run, clear, fail_on_drift=True, **QUICK)
+    assert failure.value.found.drift
+
+
+def test_drift_offers_to_go_on_or_to_start_afresh(command, run, source_model, clear, hazy, tmp_path):
+    audoformer.adapt(run, hazy, tmp_path / "second", **QUICK)
+    lines = audoformer.monitor(tmp_path / "second", clear, **QUICK).next_step.splitlines()
+    go_on, afresh = (line.split("audoformer-train ")[1] for line in lines if "audoformer-train" in line)
+    assert go_on.startswith(f"adapt --model {tmp_path / 'second'} --data {clear} ")
+    assert afresh.startswith(f"adapt --model {source_model} --data {clear} ")
+    assert command(afresh.replace("NEW_RUN", str(tmp_path / "afresh")))[0] == 0
+
+
 def test_a_source_run_is_monitored_without_keeping_any_image(source_model, clear, hazy):
     assert [audoformer.monitor(source_model, data, **QUICK).drift for data in (clear, hazy)] == [False, True]
-    shapes = sorted(part.shape for part in load_file(source_model / "lineage.safetensors").values())
+    stored = load_file(source_model / "lineage.safetensors")
+    del stored["facts"]  # the model's fingerprint
+    shapes = sorted(part.shape for part in stored.values())
     assert shapes == [(len(CLASSES),), (len(CLASSES), 32), (32, 32)]
 
 
