@@ -1,17 +1,17 @@
 """The closing tables."""
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
 from audoformer.reporting import printable
-from audoformer.reports.wording import outcome_sentences
+from audoformer.reports.wording import estimate_sentence, outcome_sentences
 from audoformer.runtime.launch import is_writer
 
 if TYPE_CHECKING:
@@ -58,9 +58,10 @@ def print_stage(summary: "Summary", out: Path) -> None:
         f"{name} {value}".lower() for name, value in summary.backends.items() if value is not None
     )
     say(
-        *(_verdict(summary.health) if summary.health else ()),
+        *_judgement(summary),
         table,
         *(outcome_sentences(summary) if adapted else ()),
+        *(summary.health or {}).get("untried", ()),
         f"Took {timedelta(seconds=round(summary.seconds))} on {summary.device} ({ran}).",
         f"Model: {out}" + (f"\nPredictions: {out / 'predictions.csv'}" if adapted else ""),
     )
@@ -68,10 +69,16 @@ def print_stage(summary: "Summary", out: Path) -> None:
         say(f"To label images: audoformer-train review {shlex.quote(str(out))}")
 
 
-def _verdict(health: Mapping[str, Any]) -> list[str]:
-    reasons = [f"  {reason}" for reason in health.get("reasons", ())]
-    next_step = [f"Next: {health['next_step']}"] if health.get("next_step") else []
-    return [f"Verdict: {health['verdict']}.", *reasons, *next_step]
+def _judgement(summary: "Summary") -> list[str]:
+    """How good the model is, and then whether the change did harm. Runs of earlier formats say less."""
+    health = summary.health
+    if not health:
+        return []
+    lines = [health.get("warning"), estimate_sentence(summary), f"Verdict: {health['verdict']}."]
+    lines += [f"  {reason}" for reason in health.get("reasons", ())]
+    if health.get("next_step"):
+        lines.append(f"Next: {health['next_step']}")
+    return [line for line in lines if line]
 
 
 def print_scores(scores: "Scores") -> None:

@@ -24,13 +24,14 @@ from audoformer.data.image_set import ImageSet, list_data, locations_in
 from audoformer.data.reader import ImageReader
 from audoformer.errors import TrainingError
 from audoformer.jobs import fine_tuning
-from audoformer.jobs.adapted_run import Adapted, Result, describe_run
+from audoformer.jobs.adapted_run import describe_run
 from audoformer.jobs.arguments import Data, Location, Model, Setting
 from audoformer.jobs.choosing import choose
 from audoformer.jobs.given_evidence import GivenEvidence, open_given_evidence
 from audoformer.jobs.job import Job, open_run_folder, require_enough
 from audoformer.jobs.machine import running
 from audoformer.jobs.repair import repair_features
+from audoformer.jobs.result import Adapted, Result
 from audoformer.jobs.unused_settings import refuse_unused, unused_in_adaptation
 from audoformer.models.embedding.embed import embed
 from audoformer.models.encoder import Encoder

@@ -1,69 +1,30 @@
 """What an adaptation writes: its model, what it found, and what later runs need."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from audoformer.core import health, memory, weights
-from audoformer.core.adapter import Adapter, fit_of
-from audoformer.core.evidence import Evidence
+from audoformer.core.adapter import fit_of
+from audoformer.core.evidence import NO_LABEL, Evidence
 from audoformer.core.outputs import Outputs
 from audoformer.core.unknown import fit_detector
-from audoformer.core.verdict import Verdict
 from audoformer.data.image_set import ImageSet
+from audoformer.jobs.assessment import Assessment, assess
 from audoformer.jobs.classes_draft import suggest_classes
 from audoformer.jobs.given_evidence import GivenEvidence
 from audoformer.jobs.job import Job
-from audoformer.jobs.repair import Repair
+from audoformer.jobs.result import Result
 from audoformer.jobs.target_files import predictions_file, review_files
 from audoformer.models.fingerprint import fingerprint
 from audoformer.models.head_update import head_inputs
 from audoformer.models.network import AudoFormer
 from audoformer.reports.wording import advice_by_labels
 from audoformer.runs.lineage import Lineage, StoredGuide
-from audoformer.runs.predictions import Decision, decide
+from audoformer.runs.predictions import decide
 from audoformer.runs.scores import score
 from audoformer.runs.storage import model_files
 from audoformer.settings import Settings
-
-
-class Adapted(NamedTuple):
-    """What fitting the head, and any fine-tuning, made of the repaired model."""
-
-    kept: Literal["original", "head", "fine-tuned"]
-    outputs: Outputs
-    verdict: Verdict
-    holdout_agreement: float
-
-
-class Result(NamedTuple):
-    """What the steps of an adaptation gave, in their order."""
-
-    original: Outputs
-    original_decision: Decision
-    repair: Repair
-    evidence: Evidence
-    """What the adapter was fitted to."""
-    adapter: Adapter
-    adapted: Adapted
-    earlier: memory.Memory | None
-    """The remembered images of the chain's earlier runs."""
-
-    @property
-    def kept(self) -> str:
-        """The summary's `kept`: the deepest change that the model has had."""
-        if self.adapted.kept == "fine-tuned" or self.repair.kept == "original":
-            return self.adapted.kept
-        return self.repair.kept
-
-    @property
-    def has_new_features(self) -> bool:
-        return self.kept not in ("original", "head")
-
-    @property
-    def remembered(self) -> memory.Memory | None:
-        """The earlier images, unless the features have changed: two backbones' embeddings cannot be mixed."""
-        return None if self.has_new_features else self.earlier
 
 
 class RunContent(NamedTuple):
@@ -88,7 +49,7 @@ def describe_run(
     old, new = result.original_decision, decide(model, after)
 
     # An image whose label the model was given, in this run or earlier in its chain, is never scored.
-    is_given = (result.evidence.labels != -1).cpu()
+    is_given = (result.evidence.labels != NO_LABEL).cpu()
     trained_on = is_given | lineage.were_labelled(images.digests)
     labels = images.labels.where(~trained_on, -1)
 
@@ -109,13 +70,19 @@ def describe_run(
         predicted = result.original.logits.argmax(dim=1).cpu()
         files |= suggest_classes(images.classes, predicted, job.folder.path, job.reporter)
 
-    found = _health(job, result)
+    assessment = assess(job, model, result)
+    found = _health(job, result, assessment)
     if job.settings.unknown and result.kept != "original":
         found["evidence"]["unknown_share"] = float((new.labels < 0).float().mean())
     old_scores, new_scores = (score(decision.labels, labels, images.classes) for decision in (old, new))
     if old_scores and new_scores:
-        found |= advice_by_labels(old_scores.accuracy, new_scores.accuracy, result.adapted.verdict)
-    findings = {"health": found, "kept": result.kept, "holdout_agreement": result.adapted.holdout_agreement}
+        found |= advice_by_labels(old_scores.accuracy, new_scores.accuracy, assessment.verdict)
+    findings = {
+        "health": found,
+        "kept": result.kept,
+        "holdout_agreement": result.adapted.holdout_agreement,
+        "estimated_accuracy": _percent(assessment.estimate.accuracy),
+    }
     return RunContent(files, old.labels, new.labels, labels, findings)
 
 
@@ -143,13 +110,15 @@ def _lineage_file(
     return lineage.next_file(final, sample, guide, labelled)
 
 
-def _health(job: Job, result: Result) -> dict[str, Any]:
+def _health(job: Job, result: Result, assessment: Assessment) -> dict[str, Any]:
     """The summary's `health`. This also gives the run's warnings about it."""
-    verdict = result.adapted.verdict
+    verdict, estimate = assessment.verdict, assessment.estimate
     sample = fit_of(result.adapter).sample
     found = result.adapter.health_ | verdict._asdict()
     found |= health.compare(sample, result.original, result.adapted.outputs)
     found["evidence"]["earlier_images"] = len(result.remembered.keys) if result.remembered else 0
+    found["accuracy_range"] = [_percent(estimate.low), _percent(estimate.high)]
+    found["warning"] = assessment.warning
     found["untried"] = result.repair.untried
     found["core_digest"] = weights.digest()
     if job.settings.method == Settings.method:
@@ -160,3 +129,7 @@ def _health(job: Job, result: Result) -> dict[str, Any]:
     if verdict.is_harmful and result.kept != "original":
         job.reporter.warn(f"The verdict is {verdict.verdict}. {verdict.reasons[0]}")
     return found
+
+
+def _percent(share: float) -> float:
+    return round(100 * share, 1)

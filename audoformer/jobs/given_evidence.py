@@ -1,6 +1,6 @@
 """What the user gives beside the model and the images: a guide, true labels and class shares."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from audoformer.data.class_files import read_shares
-from audoformer.data.given_labels import GivenLabels, read_given_labels
+from audoformer.data.given_labels import NONE_OF_THE_CLASSES, GivenLabels, read_given_labels
 from audoformer.data.image_set import ImageSet
 from audoformer.data.sources import Source
 from audoformer.errors import InputError
@@ -17,6 +17,7 @@ from audoformer.models.fingerprint import Fingerprint, fingerprint
 from audoformer.models.libraries.guides import Guide, open_guide
 from audoformer.models.libraries.prompts import describe_prompts
 from audoformer.models.network import AudoFormer
+from audoformer.runs import migrations
 from audoformer.settings import Settings, is_guarded
 
 
@@ -72,7 +73,20 @@ def open_given_evidence(job: Job, model: AudoFormer, labelled: Any) -> GivenEvid
             given.labels = read_given_labels(
                 labelled, model.classes, settings.skip_bad, options, job.reporter
             )
+        given.labels = _settle_labels_of_no_class(job, given.labels)
     return given
+
+
+def _settle_labels_of_no_class(job: Job, labels: GivenLabels) -> GivenLabels:
+    """An image that is labelled "none of the classes" shows that such images come, as --unknown says."""
+    if not migrations.takes_labels_of_no_class(job.inputs["began_as"]):
+        pairs = zip(labels.sources, labels.by_digest.items(), strict=True)
+        kept = [(source, item) for source, item in pairs if item[1] != NONE_OF_THE_CLASSES]
+        return GivenLabels([source for source, _ in kept], dict(item for _, item in kept))
+    if NONE_OF_THE_CLASSES in labels.by_digest.values() and "unknown" not in job.chosen:
+        job.reporter.say("Some labels say that an image is of no class, so --unknown is on.")
+        job.settings = replace(job.settings, unknown=True)
+    return labels
 
 
 def _require_usable(settings: Settings) -> None:

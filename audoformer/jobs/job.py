@@ -86,7 +86,7 @@ class Job:
         self.backends["precision"] = self._precision_for(model)
         self.inputs = deciding(settings, self.kind) | self.inputs
         if self.kind == "adapt":
-            self.inputs["choice_to_repair"] = settings.repairs
+            self.inputs["choice_of_epochs"] = "automatic" if settings.is_automatic else "given"
         self.fingerprint = fingerprint
         self.inputs["model"] = self.fingerprint.to_json()
         self._has_stored_model = self._is_stored_model(model)

@@ -159,8 +159,8 @@ def _settings_to_repeat(run: StoredRun, is_state_dict: bool) -> dict[str, Any]:
             chosen[name] = stored[name]
     # A run is free to repair the features only if --epochs is left out, so even `--epochs 0` is repeated.
     # Earlier formats did not store that choice, so their default value counts as left out.
-    was_left_out = run.summary.inputs.get("choice_to_repair", stored["epochs"] == resolve(chosen).epochs)
-    if used_default_method and not was_left_out:
+    choice = "automatic" if stored["epochs"] == resolve(chosen).epochs else "given"
+    if used_default_method and run.summary.inputs.get("choice_of_epochs", choice) == "given":
         chosen["epochs"] = stored["epochs"]
     return chosen
 

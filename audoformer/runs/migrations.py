@@ -43,6 +43,7 @@ def former_defaults(inputs: Mapping[str, Any], job: str) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     if version < 4:
         defaults["repairs"] = False
+        defaults["checks_flip"] = False
     if version < 3:
         for name, value in _DEFAULTS_BEFORE_VERSION_3.items():
             if inputs.get(name) == value:
@@ -50,6 +51,11 @@ def former_defaults(inputs: Mapping[str, Any], job: str) -> dict[str, Any]:
     if version < 2 and job == "adapt":
         defaults["adm"] = True  # every model was given one, which its checkpoints hold
     return defaults
+
+
+def takes_labels_of_no_class(version: int) -> bool:
+    """Work that began before version 4 left out the images that --labels said were of no class."""
+    return version >= 4
 
 
 def item_digest(version: int) -> Callable[[Image.Image], bytes]:
