@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from audoformer.data.classes import ClassFinder, is_gap
+from audoformer.data.classes import NO_CLASS, ClassFinder, is_gap
 from audoformer.data.columns import NUMBER
 from audoformer.data.entries import class_key
 from audoformer.data.list_files import Listing
@@ -61,6 +61,21 @@ def two_readings(ways: list[dict[int, int]], classes: Sequence[str]) -> str:
 
 
 def meanings(
+    file: Path, listing: Listing, classes: Sequence[str], reporter: Reporter
+) -> dict[str, str | int]:
+    """For each label of a list, the class name or the index that it means. A missing label has no item.
+
+    A word for "none of the classes" is an answer, and stays as it is even among numbers.
+    Python's `None` is no such word.
+    """
+    finder = ClassFinder(classes)
+    words = {row.label for row in listing.rows if classes and row.label != "None"}
+    no_class = {word for word in words if class_key(word) in NO_CLASS and not finder.matches(word)}
+    others = listing._replace(rows=[row for row in listing.rows if row.label not in no_class])
+    return _class_meanings(file, others, classes, reporter) | {word: word for word in no_class}
+
+
+def _class_meanings(
     file: Path, listing: Listing, classes: Sequence[str], reporter: Reporter
 ) -> dict[str, str | int]:
     """For each label of a list, the class name or the index that it means. A missing label has no item."""
