@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from audoformer.core.outputs import Outputs
-from audoformer_kernels.knn.graph import neighbour_vote
+from audoformer_kernels import knn_vote
 
 
 def assign_to_centroids(
@@ -68,14 +68,14 @@ class CentroidLabeller:
     def __call__(self, banks: Outputs) -> PseudoLabels:
         labels = self._assign("main", banks.features, banks.logits)
         easy = labels == self.second_opinion(banks)
-        votes = neighbour_vote(
+        votes = knn_vote(
             banks.features[~easy],
             banks.features,
             labels.where(easy, -1),
             banks.logits.shape[1],
-            self.neighbours,
-            self.temperature,
-            self.knn_backend,
+            k=self.neighbours,
+            temperature=self.temperature,
+            backend=self.knn_backend,
         )
         # If there is no easy image to vote, a hard one keeps its own label.
         labels[~easy] = votes.where(votes >= 0, labels[~easy])

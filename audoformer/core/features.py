@@ -19,6 +19,7 @@ from audoformer.core.space import EmbeddingSpace, centroid_cosines
 CANDIDATES = 10
 EXCLUDED = -30.0
 """The score of a class whose stated share is 0."""
+_MOST_LABELS = 100  # as in training; more labels are counted as that many, in the same proportions
 _SHARPNESS = 3.0  # turns standardised logits into those of a typical classifier
 
 SCORE_FEATURES = ("logit_margin", "debiased_logit_margin", "log_cluster_probability")
@@ -93,9 +94,6 @@ class LabellingInputs(NamedTuple):
     """[N, K, len(FEATURES)]"""
 
 
-Problem = LabellingInputs  # its name in an Adapter that was pickled at format 3
-
-
 class BaselinePredictions(NamedTuple):
     """[N, classes] probabilities by five fixed rules, which rely more and more on the class prior."""
 
@@ -141,7 +139,7 @@ def labelling_inputs(
             support += probs.sqrt()
     candidates = support.where(prior > 0, -1).topk(min(classes, CANDIDATES)).indices
 
-    class_labels = given.sum(dim=0)
+    class_labels = given.sum(dim=0) * (_MOST_LABELS / given.sum()).clamp(max=1)
     label_count = class_labels.sum()
     features: dict[str, Tensor | float] = {
         "label_regression": 2 * regression.gather(1, candidates),

@@ -56,9 +56,6 @@ class HeadPenalty(NamedTuple):
     """
 
 
-Anchor = HeadPenalty  # its name in an Adapter that was pickled at format 3
-
-
 def fit_head(
     coordinates: Tensor,
     variances: Tensor,

@@ -15,8 +15,8 @@ from audoformer.core.features import FEATURES, LabellingInputs, one_hot, standar
 from audoformer.core.propagation import Labelling
 
 _WIDTH = 48
-MOST_IMAGES = 1200
-"""The size of the largest target in training. A larger one counts as no stronger evidence than that."""
+MOST_IMAGES = 3000
+"""The largest real target on which the judge was checked. A larger one counts as no stronger evidence."""
 
 STATISTICS = (
     # What the labelling expects of the change.

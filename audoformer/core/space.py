@@ -122,9 +122,6 @@ class EmbeddingSpace:
         return (agreement - chance) / (1 - chance).clamp(min=1e-3)
 
 
-Space = EmbeddingSpace  # its name in an Adapter that was pickled at format 3
-
-
 def centroid_cosines(points: Tensor, probs: Tensor) -> Tensor:
     """The [N, classes] cosines of unit-length rows to the class centroids that `probs` give.
 

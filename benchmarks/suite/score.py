@@ -14,6 +14,7 @@ import torch
 
 from audoformer import Adapter
 from audoformer.core.adapter import fit_of
+from audoformer.core.evidence import NO_LABEL, NONE_OF_THE_CLASSES
 from benchmarks.suite import folds
 from benchmarks.suite.cuts import NO_CLASS, accuracy, cuts, is_loss, read_tasks
 
@@ -72,7 +73,8 @@ def fit(target, evidence, **options):
         given = guide_of(target)
     if evidence == "labels":
         scored[:LABELS] = False  # a task's rows are in random order
-        given = {"labels": target.labels.where(~scored, -1)}
+        answers = target.labels.where(target.labels != NO_CLASS, NONE_OF_THE_CLASSES)
+        given = {"labels": answers.where(~scored, NO_LABEL)}
     return Adapter(**options).fit(target.embeddings, target.logits, **given), scored
 
 

@@ -12,7 +12,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from benchmarks.suite.training import encode, episodes, judge, labelling
 from benchmarks.suite.training.stages import Stages
@@ -82,7 +82,7 @@ def train(tasks, data, fashion, work, recipe_name, folds_only=False):
     folds = assign_folds(tasks)
     datasets = sorted(dataset for fold in folds for dataset in fold)
 
-    encoded = encode_images(stages, recipe, data, fashion)
+    encoded = encode_images(stages, recipe, data, fashion, download_encoders(work / "encoders"))
     episode_files = draw_episodes(stages, recipe, tasks, encoded)
 
     # The judge learns from what each fold's labelling network does on the data sets that it has not seen.
@@ -132,14 +132,16 @@ def assign_folds(tasks):
     return folds
 
 
-def download_encoders():
-    return {
-        name: Path(snapshot_download(repository, allow_patterns=["config.json", "model.safetensors"]))
-        for name, repository in ENCODERS.items()
-    }
+def download_encoders(folder):
+    """Each encoder's own folder. The hub's cache would not do: other programs add files to it."""
+    for name, repository in ENCODERS.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for file in ("config.json", "model.safetensors"):
+            shutil.copyfile(hf_hub_download(repository, file), folder / name / file)
+    return {name: folder / name for name in ENCODERS}
 
 
-def encode_images(stages, recipe, data, fashion):
+def encode_images(stages, recipe, data, fashion, encoders):
     """The file of each DATASET.DOMAIN.LOOK."""
     domains = []
     for dataset, folder_name in IMAGE_FOLDERS.items():
@@ -150,7 +152,6 @@ def encode_images(stages, recipe, data, fashion):
             (f"fashion.part{part}", encode.encode_fashion_mnist, {"folder": fashion, "part": part})
         )
 
-    encoders = download_encoders()
     next_look = 0
     encoded = {}
     for domain, function, images in domains:

@@ -39,11 +39,58 @@ def test_absent_classes_keep_what_they_knew(present, guided):
     assert gain(seen, TASK, **seen.guide if guided else {}) >= -2
 
 
+def evidence_for(task, kind):
+    """The arguments to `fit`, and the rows whose labels are not among them."""
+    given = torch.zeros(len(task.labels), dtype=torch.bool)
+    if kind == "labels":
+        given[:: len(given) // 30] = True
+        return {"labels": task.labels.where(given, -1)}, task.rows(~given)
+    return (task.guide if kind == "guide" else {}), task
+
+
 @pytest.mark.parametrize(
-    ("name", "least"), [("photo-sketch", 4), ("webcam-amazon", 3), ("aerial-near-far", 0)]
+    ("name", "kind", "least"),
+    [
+        ("photo-sketch", "none", 4),
+        ("webcam-amazon", "none", 3),
+        ("aerial-near-far", "labels", 30),
+        ("aerial-near-far", "guide", 45),
+    ],
 )
-def test_real_targets_gain(name, least):
-    assert gain(real(name)) >= least
+def test_real_targets_gain(name, kind, least):
+    task = real(name)
+    evidence, scored = evidence_for(task, kind)
+    assert gain(task, scored, **evidence) >= least
+
+
+def test_a_zero_shot_model_gains_on_aerial_images_with_no_evidence():
+    task = real("aerial-near-far")
+    assert gain(task._replace(embeddings=task.guide_embeddings, logits=task.guide_logits)) >= 3
+
+
+def test_a_model_that_knows_too_little_of_aerial_images_is_not_made_worse():
+    assert gain(real("aerial-near-far")) >= 0
+
+
+@pytest.mark.parametrize("kind", ["none", "guide", "labels"])
+@pytest.mark.parametrize("name", ["photo-sketch", "webcam-amazon", "aerial-near-far"])
+def test_confidence_on_real_targets_is_near_their_accuracy(name, kind):
+    """Before adaptation, the confidence on webcam-amazon is 30 points too low."""
+    task = real(name)
+    evidence, scored = evidence_for(task, kind)
+    probs = Adapter().fit(*task[:2], **evidence).predict_proba(*scored[:2])
+    assert float(probs.amax(dim=1).mean()) == pytest.approx(accuracy(probs, scored.labels), abs=0.2)
+
+
+def test_repeated_images_give_finite_axes_of_no_variance():
+    repeated = TASK.embeddings[:3].repeat(40, 1)
+    for rows in (repeated, repeated[:12]):  # more rows than columns, and fewer
+        axes = principal_axes(rows)
+        assert axes.directions.isfinite().all() and axes.variances.min() >= 0
+        assert (axes.variances > 1e-3).sum() == 2
+        torch.testing.assert_close(
+            axes.coordinates(rows).var(dim=0, correction=0), axes.variances, atol=1e-3, rtol=0
+        )
 
 
 def test_units_and_the_order_of_the_classes_make_no_difference():

@@ -44,10 +44,23 @@ def test_a_checkpoint_resumes_to_the_stored_result(stored):
     assert summary.resumed_from_step == 2
     resumed, unbroken = (predictions(Path(run) / "predictions.csv") for run in ("interrupted", "adapted"))
     assert [row["label"] for row in resumed] == [row["label"] for row in unbroken]
-    if stored == FORMAT_VERSION:  # version 1's confidences were not calibrated
-        assert [float(row["confidence"]) for row in resumed] == pytest.approx(
-            [float(row["confidence"]) for row in unbroken], abs=1e-2
-        )
+    if stored >= 3:
+        assert confidences_in(resumed) == pytest.approx(confidences_in(unbroken), abs=1e-2)
+        return
+    # Earlier versions labelled the images in another way, and a run resumes with today's labelling. So its
+    # confidences are near those of today's unbroken run. Every label is right, so none may have fallen.
+    settings = {name: summary.inputs[name] for name in ("lr", "beta")}
+    audoformer.adapt("source", "photos", "today", config="config.yaml", **settings, **QUICK)
+    today = predictions(Path("today/predictions.csv"))
+    assert confidences_in(resumed) == pytest.approx(confidences_in(today), abs=0.03)
+    assert summary.accuracy_after == 100
+    assert all(
+        new >= old - 1e-2 for new, old in zip(confidences_in(resumed), confidences_in(unbroken), strict=True)
+    )
+
+
+def confidences_in(rows):
+    return [float(row["confidence"]) for row in rows]
 
 
 def test_a_run_still_goes_back_to_timm():

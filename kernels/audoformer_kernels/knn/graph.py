@@ -15,6 +15,3 @@ def nearest_others(rows: Tensor, k: int, backend: str) -> tuple[Tensor, Tensor]:
         backend = "torch"
     own_index = torch.arange(len(rows), device=rows.device)
     return backends.search(rows, rows, k, own_index, backend)
-
-
-neighbour_vote = backends.vote
