@@ -197,21 +197,22 @@ def _checked_verdict(proposal: _Proposal, held_out_classes: Tensor) -> Verdict:
     """
     nodes = proposal.sample.evidence
     before, after = nodes.logits.argmax(dim=1), proposal.predictions()
-    changed = float((before != after).float().mean())
+    changed = float(((before != after) & (nodes.labels == NO_LABEL)).float().mean())
     if proposal.verdict.verdict != GOOD or changed <= _LARGE_CHANGE:
         return proposal.verdict
 
     checks = {}
     if (nodes.labels >= 0).any():
         usable = (nodes.labels >= 0) & (held_out_classes >= 0)
-        checks["the given labels"] = _favours(nodes.labels[usable], held_out_classes[usable], before[usable])
+        favoured = _favours(nodes.labels[usable], held_out_classes[usable], before[usable])
+        # Labels on the original's mistakes alone would favour any change, since they can show no loss.
+        checks["the given labels"] = favoured and bool((before == nodes.labels).any())
     if nodes.guide_logits is not None:
         checks["the guide's own answers"] = _favours(nodes.guide_logits.argmax(dim=1), after, before)
     if not checks or any(checks.values()):
         return proposal.verdict
-    reason = (
-        f"{changed:.0%} of the predictions change, and {' and '.join(checks)} do not clearly bear that out."
-    )
+    sources = " and ".join(checks)
+    reason = f"At least {changed:.0%} of the predictions change, and {sources} do not clearly bear that out."
     next_step = "Before you use the adapted model, label some images with `review`."
     return Verdict(UNVERIFIED, [*proposal.verdict.reasons, reason], next_step)
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from audoformer import Adapter, InputError
+from audoformer.core.judge import Forecast, Judge
 from tests.core.seen_by import accuracy, real, seen_by, target
 
 
@@ -25,6 +26,54 @@ def test_labels_of_one_class_do_not_swallow_the_others():
     task = target(noise=1.5, error=1.0)
     alone = accuracy(fit(task, torch.arange(200) < 0).labels_, task.labels)
     assert accuracy(fit(task, task.labels == 0).labels_, task.labels) >= alone - 0.01
+
+
+@pytest.mark.parametrize("classes", [2, 3, 5])
+@pytest.mark.parametrize("seed", range(3))
+def test_labelling_every_changed_image_keeps_the_gain(classes, seed):
+    task = target(classes=classes, each=20, seed=seed, noise=1.0, error=0.5)
+    task = task._replace(logits=task.logits + 2.5 * (torch.arange(classes) == 0))
+    without = Adapter().fit(*task[:2]).predict(*task[:2])
+    assert accuracy(without, task.labels) > accuracy(task.logits, task.labels) + 0.05
+    with_labels = fit(task, without != task.logits.argmax(dim=1)).predict(*task[:2])
+    assert accuracy(with_labels, task.labels) >= accuracy(without, task.labels)
+
+
+def test_labelled_mistakes_are_not_taken_for_an_exchange_of_classes():
+    task = target(classes=2, each=150, noise=3.0, error=0.5)
+    adapter = fit(task, task.logits.argmax(dim=1) != task.labels)
+    assert accuracy(adapter.predict(*task[:2]), task.labels) >= accuracy(task.logits, task.labels)
+
+
+def test_a_target_that_is_all_labelled_is_learnt():
+    task = target(noise=2.0, error=3.0)
+    adapter = fit(task, torch.ones(200, dtype=torch.bool))
+    assert accuracy(adapter.predict(*task[:2]), task.labels) > 0.9
+
+
+@pytest.mark.parametrize("doubter", ["the given labels", "the guide's own answers"])
+def test_a_large_change_that_other_evidence_does_not_bear_out_is_unverified(doubter, monkeypatch):
+    monkeypatch.setattr(Judge, "forecast", lambda *_: Forecast(risk=0.01, gain=20))
+    task = target(noise=1.5, error=2.0)
+    original = task.logits.argmax(dim=1)
+    first_right = (original == task.labels) & (torch.arange(200) < 6)
+    if doubter == "the given labels":
+        doubting = {"labels": task.labels.where(first_right, -1)}
+        backing = {"labels": task.labels.where(torch.arange(200) < 30, -1)}
+    else:
+        doubting, backing = task.guide | {"guide_logits": task.logits}, task.guide
+    health = Adapter().fit(*task[:2], **doubting).health_
+    assert health["verdict"] == "unverified" and doubter in health["reasons"][-1]
+    assert Adapter().fit(*task[:2], **backing).health_["verdict"] == "no sign of harm"
+
+
+def test_a_stated_share_of_0_is_not_reported_as_no_change(monkeypatch):
+    monkeypatch.setattr(Judge, "forecast", lambda *_: Forecast(risk=0.2, gain=1))
+    task = target()
+    adapter = Adapter(class_shares=[0, 1, 1, 1, 1]).fit(*task[:2])
+    assert 0 in task.logits.argmax(dim=1) and 0 not in adapter.predict(*task[:2])
+    (reason,) = adapter.health_["reasons"]
+    assert "no longer predicted" in reason and "Keep the original" not in adapter.health_["next_step"]
 
 
 def test_a_given_label_is_kept_against_all_other_evidence():

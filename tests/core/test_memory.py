@@ -7,6 +7,7 @@ import torch
 
 from audoformer import Adapter, InputError
 from audoformer.core import memory
+from audoformer.core.adapter import fit_of
 from audoformer.core.evidence import Evidence
 from audoformer.core.head import HeadUpdate
 from tests.core.seen_by import accuracy, target
@@ -75,3 +76,11 @@ def test_an_update_spares_earlier_images_of_another_kind_and_labelled_ones():
     assert share_left(unlabelled(unlike), unlike) < 0.05 and share_left(unlabelled(unlike), now) > 0.95
     assert share_left(unlabelled(alike), now) > 0.85
     assert share_left(unlabelled(alike)._replace(labels=torch.zeros(300).long()), alike) < 0.6
+
+
+def test_the_gain_that_is_held_back_is_near_the_true_one():
+    fit = fit_of(Adapter().fit(*TASK[:2]))
+    whole = fit.head.apply(*TASK[:2])
+    true_gain = 100 * (accuracy(whole, TASK.labels) - accuracy(TASK.logits, TASK.labels))
+    assert true_gain > 10 and fit.sample.gain_held_back(whole, whole) == 0
+    assert fit.sample.gain_held_back(whole, TASK.logits) == pytest.approx(true_gain, rel=0.4)

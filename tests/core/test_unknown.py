@@ -39,6 +39,37 @@ def test_the_detector_agrees_with_the_labelling():
     assert torch.equal(adapter.predict(task.embeddings, task.logits) < 0, adapter.labels_ < 0)
 
 
+def test_none_of_the_classes_is_a_label_that_reaches_similar_images():
+    # The last group looks like class 0 to the head, so only a label can tell that it is of no class.
+    task, new = (target(classes=4, noise=1.0, error=0.3, seed=seed) for seed in (0, 1))
+    for one in (task, new):
+        one.logits[:, 0] += one.logits[:, 3]
+    task, new = task.only_classes(range(3)), new.only_classes(range(3))
+    labels = task.labels.where(task.labels >= 0, -2).where(torch.arange(160) < 20, -1)
+
+    untaught = Adapter(unknown=True).fit(*task[:2], labels=labels.clamp(min=-1))
+    taught = Adapter(unknown=True).fit(*task[:2], labels=labels)
+    assert accuracy(untaught.labels_, task.labels) < 0.85
+    assert (taught.labels_[labels == -2] == -1).all() and taught.health_["evidence"]["labels"] == 20
+    assert accuracy(taught.labels_, task.labels) > 0.95
+    assert accuracy(taught.predict(*new[:2]), new.labels) > 0.95
+    assert taught.suggest(160).min() == 20
+
+
+def test_such_labels_without_the_flag_give_a_warning():
+    task = target(noise=1.0, error=0.5)
+    adapter = Adapter().fit(*task[:2], labels=torch.tensor([-2] + [-1] * 199))
+    assert adapter.labels_.min() == 0 and "--unknown" in adapter.warnings_[0]
+
+
+def test_with_a_guide_it_finds_unknown_aerial_views():
+    task = real("aerial-near-far").only_classes(range(5))
+    labels = Adapter(unknown=True).fit(*task[:2], **task.guide).labels_
+    is_known = task.labels >= 0
+    assert accuracy(labels[is_known], task.labels[is_known]) > 0.5
+    assert accuracy(labels[~is_known], task.labels[~is_known]) > 0.3
+
+
 @pytest.mark.parametrize("name", ["photo-sketch", "webcam-amazon", "aerial-near-far"])
 def test_a_real_target_with_no_unknown_images_loses_at_most_a_point(name):
     task = real(name)
