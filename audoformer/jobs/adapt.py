@@ -30,7 +30,7 @@ from audoformer.jobs.choosing import choose
 from audoformer.jobs.given_evidence import GivenEvidence, open_given_evidence
 from audoformer.jobs.job import Job, open_run_folder, require_enough
 from audoformer.jobs.machine import running
-from audoformer.jobs.repair import repair_features
+from audoformer.jobs.repair import may_repair, repair_features
 from audoformer.jobs.result import Adapted, Result
 from audoformer.jobs.unused_settings import refuse_unused, unused_in_adaptation
 from audoformer.models.embedding.embed import embed
@@ -110,7 +110,9 @@ def adapt_model(job: Job, model: AudoFormer, lineage: Lineage, data: Data, given
             original_decision = decide(model, original)
             evidence = Evidence(head_inputs(model, original), original.logits, labels, **from_guide)
 
-            repair = repair_features(job, model, images, evidence)
+            # New features would lose a chain's earlier images, which only a change to the head can spare.
+            protects_chain = job.settings.is_automatic and lineage.memory is not None
+            repair = repair_features(job, model, images, evidence, hold_back=protects_chain)
             repaired = original
             if repair.kept != "original":
                 (embeddings,) = embed([model], images.batches(), job.settings, job.reporter)
@@ -168,7 +170,8 @@ def _read_and_embed(
     fingerprints: list[Fingerprint] = []
     preprocessings = [model.preprocessing]
     will_cache_views = settings.cached_views and model.backbone.state_shape is not None
-    embeds_now = settings.is_automatic or not (settings.epochs and will_cache_views)
+    repairs = may_repair(model, settings)
+    embeds_now = settings.is_automatic or repairs or not (settings.epochs and will_cache_views)
     if embeds_now:
         encoders.append(model.eval())
         fingerprints.append(job.fingerprint)
@@ -180,7 +183,7 @@ def _read_and_embed(
     with job.reporter.showing_bars(), running(settings):
         options = job.read_options(lambda: model.preprocessing)
         listing = list_data(data, model.classes, job.reporter, "optional", options, given.images)
-        keep_pixels = settings.repairs or settings.epochs > 0
+        keep_pixels = repairs or settings.epochs > 0
         reader = ImageReader(listing, preprocessings, settings, job.device, job.reporter, keep_pixels)
         to_train = model if settings.epochs else None
         tables = embed(encoders, reader.batches(), settings, job.reporter, fingerprints, to_train)

@@ -1,10 +1,12 @@
 """Fine-tuning, which may follow the head's fit, and the check that decides whether it is kept."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from audoformer.core import health
@@ -17,10 +19,12 @@ from audoformer.data.sampling import Stream
 from audoformer.errors import InputError
 from audoformer.jobs.choosing import adaptation
 from audoformer.jobs.job import Job
-from audoformer.models.head_update import absorb_exactly, head_inputs, refit, through_head
+from audoformer.models.fingerprint import in_eval_mode
+from audoformer.models.head_update import absorb_exactly, head_inputs, head_outputs, refit, through_head
 from audoformer.models.module_backbone import ModuleBackbone, probe_images
 from audoformer.models.network import AdmUse, AudoFormer, DomainMasks
 from audoformer.models.vit_backbone import require_vit
+from audoformer.runtime.hardware import autocast, choose_precision
 from audoformer.runtime.launch import is_writer
 from audoformer.settings import Settings, reads_adm
 from audoformer.training.feeds import PixelFeed
@@ -35,6 +39,8 @@ from audoformer_kernels import mmd
 _GOING_WRONG = 2.0  # standard errors under the head alone, at which training stops
 _MUCH_TO_LEARN = 30.0  # points of holdout agreement short of 100
 _ROOM_TO_LEARN = 90.0  # the head's holdout agreement, in percent
+_IMAGES_TO_MIRROR = 64
+_CLEARLY_MORE_CHANGED = 0.1  # a share of those images
 
 
 class FineTuned(NamedTuple):
@@ -90,6 +96,9 @@ def adm_use_in_training(model: AudoFormer, settings: Settings) -> AdmUse:
 
 
 def open_feed(job: Job, model: AudoFormer, images: ImageSet) -> PixelFeed:
+    if job.settings.flip and job.settings.checks_flip and _mirroring_changes_classes(job, model, images):
+        job.reporter.say("Images are not mirrored in training, since that changes the model's predictions.")
+        job.settings = replace(job.settings, flip=False)
     needs_pixels = adaptation(job.settings.method).needs_pixels
     runs_adm = adm_use_in_training(model, job.settings) != "never"
     return job.open_feed(model, images, job.settings.epochs, needs_pixels, runs_adm)
@@ -177,6 +186,26 @@ def train_and_check(
         return undone("it was riskier than the head alone")
     agreed = int((unseen.argmax(dim=1) == fit.labels[rows]).sum())
     return FineTuned(after, verdict, 100 * agreed / len(rows))
+
+
+@torch.no_grad()
+def _mirroring_changes_classes(job: Job, model: AudoFormer, images: ImageSet) -> bool:
+    """Whether a mirror changes clearly more predictions than a small move does, as with digits or text."""
+    backbone = model.backbone
+    precision = choose_precision(job.settings.precision, job.device)
+
+    def predicted(inputs: Tensor) -> Tensor:
+        with in_eval_mode(model), autocast(job.device, precision):
+            embeddings = torch.cat([backbone.embed(part) for part in backbone.chunks(inputs)])
+        return head_outputs(model, embeddings.float()).logits.argmax(dim=1)
+
+    plain = images.inputs(torch.arange(min(len(images), _IMAGES_TO_MIRROR)))
+    step = max(plain.shape[3] // 16, 1)
+    moved = F.pad(plain, (step, -step, step, -step), mode="replicate")
+    labels = predicted(plain)
+    changed_by_mirror = (predicted(plain.flip(3)) != labels).float().mean()
+    changed_by_move = (predicted(moved) != labels).float().mean()
+    return job.processes.collect(bool(changed_by_mirror > changed_by_move + _CLEARLY_MORE_CHANGED))[0]
 
 
 def _soft_labels(fit: Fit) -> Tensor:

@@ -1,19 +1,164 @@
-"""Repair a model's features, before its head is fitted."""
+"""Repair a model's features before its head is fitted, by renewing its BatchNorm statistics.
 
+Each candidate costs two forward passes over a bounded sample of the images, and `core.candidates` picks one.
+"""
+
+import math
 from typing import Literal, NamedTuple
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from audoformer.core.candidates import FEWEST_IMAGES, Candidate, choose_renewal, distinct_pictures
 from audoformer.core.evidence import Evidence
+from audoformer.core.outputs import Outputs
 from audoformer.data.image_set import ImageSet
 from audoformer.jobs.job import Job
+from audoformer.models.fingerprint import in_eval_mode
+from audoformer.models.head_update import head_inputs, head_outputs
 from audoformer.models.network import AudoFormer
+from audoformer.models.normalisation import (
+    Renewal,
+    copy_statistics,
+    set_statistics,
+    visiting_layers,
+)
+from audoformer.runtime.hardware import autocast, choose_precision
+from audoformer.settings import Settings
+
+CAUTIONS = (0.5, 0.15, 0.0)
+"""One candidate for each: from only the layers whose shift is plain, to every layer in full."""
+
+# The budgets are in arithmetic and not in seconds, so that a run repeats.
+_FLOPS_ON_A_CPU = 8e12
+_FLOPS_ON_A_CARD = 800e12
+_MOST_IMAGES = 512
+_FEWEST_IMAGES_WORTH_A_TRY = 32
+_PIXELS_IN_A_BATCH = 64 * 224**2
+_SMALLEST_CROP = 0.7  # of the side
+_LARGEST_TURN = math.radians(15)
+_NO_SHIFT = 0.02  # new images of the kind that a model was trained on give about half of this
 
 
 class Repair(NamedTuple):
-    kept: Literal["original", "renormalised", "fine-tuned"]
+    kept: Literal["original", "renormalised"]
     untried: list[str]
     """Sentences on what the run left untried."""
+    shift: float | None = None
+    """How far the images are from the original's statistics, if that was measured. See `Renewal`."""
+    held_back: float | None = None
+    """Where a repair won but was not allowed: the percent of the predictions that it would have changed."""
 
 
-def repair_features(job: Job, model: AudoFormer, images: ImageSet, evidence: Evidence) -> Repair:
-    """Leaves the best of the candidates in `model`. `evidence` has the original's outputs."""
-    return Repair("original", [])
+def may_repair(model: AudoFormer, settings: Settings) -> bool:
+    return settings.repairs and bool(copy_statistics(model.backbone))
+
+
+def repair_features(
+    job: Job, model: AudoFormer, images: ImageSet, evidence: Evidence, hold_back: bool = False
+) -> Repair:
+    """Leaves the best of the candidates in `model` or, with `hold_back`, only finds out which that is."""
+    if not may_repair(model, job.settings):
+        return Repair("original", [])
+    affordable = _affordable_images(job, model, images)
+    if affordable < min(len(images), _FEWEST_IMAGES_WORTH_A_TRY):
+        if job.settings.is_automatic:
+            return _untried("this model is too large for the default's budget. --epochs 1 asks for it")
+        affordable = _FEWEST_IMAGES_WORTH_A_TRY
+
+    rows = _sample_rows(evidence.labels.cpu(), min(affordable, _MOST_IMAGES))
+    inputs = images.inputs(rows)
+    # Unlike cards may round differently, so all processes take the first one's decisions.
+    distinct = job.processes.collect(distinct_pictures(inputs).cpu())[0]
+    if len(distinct) < FEWEST_IMAGES:
+        return _untried(f"that takes at least {FEWEST_IMAGES} images that are not near copies")
+    rows, inputs = rows[distinct], inputs[distinct]
+
+    with_no_change = Renewal(caution=math.inf)
+    _embed_sample(job, model, inputs, with_no_change)
+    shift = job.processes.collect(with_no_change.remaining_shift)[0]
+    if shift < _NO_SHIFT:
+        return Repair("original", [], shift)
+
+    views = _turned_and_zoomed(inputs, job.settings.seed)
+    view_logits = _embed_sample(job, model, views).logits
+    original = Candidate(evidence.embeddings[rows], evidence.logits[rows], view_logits, shift)
+    renewals, statistics = [], []
+    stored = copy_statistics(model.backbone)
+    for caution in job.reporter.track(CAUTIONS, "Trying new statistics"):
+        renewals.append(_renew(job, model, inputs, views, caution))
+        statistics.append(copy_statistics(model.backbone))
+        set_statistics(model.backbone, stored)
+
+    guide_logits = None if evidence.guide_logits is None else evidence.guide_logits[rows]
+    best = job.processes.collect(choose_renewal(original, renewals, evidence.labels[rows], guide_logits))[0]
+    if best is None:
+        return Repair("original", [], shift)
+    if hold_back:
+        is_changed = renewals[best].logits.argmax(dim=1) != original.logits.argmax(dim=1)
+        return Repair("original", [], shift, held_back=100 * float(is_changed.float().mean()))
+    set_statistics(model.backbone, job.processes.collect(statistics[best])[0])
+    job.reporter.say(f"The model's normalisation statistics were renewed from {len(rows):,} images.")
+    return Repair("renormalised", [], shift)
+
+
+def _untried(reason: str) -> Repair:
+    return Repair("original", [f"New normalisation statistics were not tried: {reason}."])
+
+
+@torch.no_grad()
+def _affordable_images(job: Job, model: AudoFormer, images: ImageSet) -> int:
+    """How many images the budget lets the original and every candidate see, in both views."""
+    with in_eval_mode(model), FlopCounterMode(display=False) as counter:
+        model.backbone.embed(images.inputs(torch.arange(1)))
+    budget = _FLOPS_ON_A_CARD if job.device.type == "cuda" else _FLOPS_ON_A_CPU
+    passes = 2 * (1 + len(CAUTIONS))
+    return int(budget / passes / max(counter.get_total_flops(), 1))
+
+
+def _sample_rows(labels: Tensor, count: int) -> Tensor:
+    """A fair sample of `count` images, except that labelled ones may take up to half of its places."""
+    is_preferred = torch.zeros(len(labels), dtype=torch.bool)
+    is_preferred[(labels >= 0).nonzero()[: count // 2, 0]] = True
+    # The images are in the order of a hash, so the first ones are a fair sample.
+    return is_preferred.argsort(descending=True, stable=True)[:count].sort().values
+
+
+def _turned_and_zoomed(inputs: Tensor, seed: int) -> Tensor:
+    """A second view of each image. It is neither mirrored nor recoloured, which could change its class."""
+    draws = torch.rand(4, len(inputs), generator=torch.Generator().manual_seed(seed))
+    scales = 1 - (1 - _SMALLEST_CROP) * draws[0]
+    angles = _LARGEST_TURN * (2 * draws[1] - 1)
+    across, down = (1 - scales) * (2 * draws[2:] - 1)
+    cosines, sines = scales * angles.cos(), scales * angles.sin()
+    matrices = torch.stack([cosines, -sines, across, sines, cosines, down], dim=1).view(-1, 2, 3)
+    grid = F.affine_grid(matrices.to(inputs.device), list(inputs.shape), align_corners=False)
+    return F.grid_sample(inputs, grid, padding_mode="border", align_corners=False)
+
+
+def _renew(job: Job, model: AudoFormer, inputs: Tensor, views: Tensor, caution: float) -> Candidate:
+    """Give the model new statistics, and return its outputs with them."""
+    renewal = Renewal(caution)
+    plain = _embed_sample(job, model, inputs, renewal)
+    view_logits = _embed_sample(job, model, views).logits
+    return Candidate(head_inputs(model, plain), plain.logits, view_logits, renewal.remaining_shift)
+
+
+@torch.no_grad()
+def _embed_sample(job: Job, model: AudoFormer, inputs: Tensor, renewal: Renewal | None = None) -> Outputs:
+    """The model's outputs. With a `renewal`, the same pass renews its statistics."""
+    backbone = model.backbone
+    batch_count = min(math.ceil(inputs[:, 0].numel() / _PIXELS_IN_A_BATCH), len(inputs))
+    parts = []
+    with in_eval_mode(model), autocast(job.device, choose_precision(job.settings.precision, job.device)):
+        for batch in inputs.tensor_split(batch_count):
+            chunks = backbone.chunks(batch)
+            if renewal is None:
+                parts += [backbone.embed(chunk) for chunk in chunks]
+            else:
+                # Statistics need the batch whole. Joining its chunks keeps their faster memory layout.
+                with visiting_layers(backbone, renewal):
+                    parts.append(backbone.embed(torch.cat(chunks)))
+    return head_outputs(model, torch.cat(parts).float())

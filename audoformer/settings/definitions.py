@@ -143,8 +143,8 @@ class Settings:
         "Training",
         _ADAPT,
         "Passes that fine-tune on the target images; 0 fits only the head. "
-        "Left out, it is 4 where a guide knows more than the head can learn, "
-        "and 2 with another method, a rate or a loss's weight.",
+        "Left out, the run may renew the normalisation statistics. It then trains for 4 where a guide knows "
+        "more than the head can learn, and for 2 with another method, a rate or a loss's weight.",
         at_least=0,
     )
     source_epochs: int = _setting(2, "Training", _SOURCE, "Passes over the source images.", at_least=1)
@@ -153,7 +153,11 @@ class Settings:
     )
     seed: int = _setting(0, "Training", _TRAINING, "Seed of every random choice.", at_least=0, below=2**63)
     flip: bool = _setting(
-        True, "Training", _TRAINING, "Mirror images at random. Turn it off for digits and text."
+        True,
+        "Training",
+        _TRAINING,
+        "Mirror images at random in training. Left out, an adaptation does so only if that leaves the "
+        "model's predictions alone. For a source stage on digits or text, turn it off.",
     )
     lr: float | None = _setting(
         None,
@@ -185,7 +189,7 @@ class Settings:
         "audoformer",
         "Method",
         _TRAINING,
-        "audoformer, im, shot, shot++, gsfda, aad, nrc, tent, or module:Class for one of your own. "
+        "audoformer, adabn, im, shot, shot++, gsfda, aad, nrc, tent, or module:Class for one of your own. "
         "Only gsfda changes the source stage.",
     )
     adm: bool | None = _setting(
@@ -305,6 +309,8 @@ class Settings:
     """Whether the user left it to the run how far to go. Then `epochs` is only the most that it may take."""
     repairs: bool = False
     """Whether the run may repair the features before it fits the head."""
+    checks_flip: bool = False
+    """Whether an adaptation asks the model before it mirrors images."""
 
 
 SETTINGS: dict[str, Field[Any]] = {setting.name: setting for setting in fields(Settings) if setting.metadata}

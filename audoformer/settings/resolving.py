@@ -1,6 +1,7 @@
 """Which value a setting takes: the user's, the model's or the preset's."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "centroid_momentum": 0.99,
         "cached_views": 0,
         "live_banks": False,
+        "checks_flip": False,
     },
 }
 # What `adapt` takes from its model unless told otherwise.
@@ -136,9 +138,11 @@ def resolve(chosen: Mapping[str, Any], inherited: Mapping[str, Any] | None = Non
             if chosen.get(name, plain) not in (plain, "auto"):
                 raise InputError(f"--reference runs plain PyTorch, so it cannot go with {flag(name)}.")
         values |= _REFERENCE
-    return Settings(
+    settings = Settings(
         **{name: value for name, value in values.items() if name in SETTINGS},
         own={name: values[name] for name in own},
         is_automatic=is_automatic,
-        repairs=values.get("repairs", is_automatic),
+        checks_flip=values.get("checks_flip", "flip" not in chosen),
     )
+    may_change_features = is_automatic or settings.epochs > 0
+    return replace(settings, repairs=values.get("repairs", is_guarded(settings) and may_change_features))

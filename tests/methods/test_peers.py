@@ -53,7 +53,17 @@ def loss(method, progress=0.0):
 
 
 def test_the_help_names_every_method():
-    assert sorted(ADAPTATIONS) == ["aad", "audoformer", "gsfda", "im", "nrc", "shot", "shot++", "tent"]
+    assert sorted(ADAPTATIONS) == [
+        "aad",
+        "adabn",
+        "audoformer",
+        "gsfda",
+        "im",
+        "nrc",
+        "shot",
+        "shot++",
+        "tent",
+    ]
     assert all(name in SETTINGS["method"].metadata["help"] for name in ADAPTATIONS)
 
 

@@ -1,0 +1,101 @@
+"""Choose among versions of one model whose normalisation statistics differ, without true labels.
+
+A good version is consistent: it gives an image the class that it gives a second view of that image, and the
+image's neighbours. Statistics from only a few of the classes lower this, because they make the model spread
+those images over all its classes. But a model that a dark camera has blinded is consistent too, so the
+original is also charged for the shift that it leaves in its early layers.
+docs/repair.md has the evidence.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from audoformer.core.features import one_hot
+from audoformer_kernels import knn_search
+
+FEWEST_IMAGES = 10
+"""With fewer distinct images, their neighbours and statistics tell nothing."""
+
+_NEIGHBOURS = 5
+_WEIGHT_OF_SHIFT = 0.5
+_LEAD_OF_THE_ORIGINAL = 0.05
+_WEIGHT_OF_ANSWERS = 2.0  # those of the given labels, and those of a guide
+_LABELS_FOR_HALF_WEIGHT = 30
+_THUMBNAIL_SIDE = 32
+_LEAST_COPY_CORRELATION = 0.98
+
+
+class Candidate(NamedTuple):
+    """One version's outputs on a sample of the images."""
+
+    embeddings: Tensor
+    logits: Tensor
+    second_view_logits: Tensor
+    remaining_shift: float
+    """How far its early layers' statistics are from those of the images."""
+
+
+def choose_renewal(
+    original: Candidate, renewals: Sequence[Candidate], labels: Tensor, guide_logits: Tensor | None
+) -> int | None:
+    """The index of the best of the `renewals`, or None if that does not clearly beat the original.
+
+    `labels` are the true classes that the user gave, and negative for the other images.
+    """
+    scores = [_score(renewal, labels, guide_logits) for renewal in renewals]
+    best = scores.index(max(scores))
+    shift_removed = original.remaining_shift - renewals[best].remaining_shift
+    lead = scores[best] - _score(original, labels, guide_logits) + _WEIGHT_OF_SHIFT * shift_removed
+    return best if lead > _LEAD_OF_THE_ORIGINAL else None
+
+
+def distinct_pictures(images: Tensor) -> Tensor:
+    """The indices of the [N, channels, height, width] images that are not near copies of an earlier one.
+
+    The statistics of one scene's many frames would pass for a change of camera. Pictures are compared, and
+    not embeddings, because all images look alike to a blinded model.
+    """
+    thumbnails = F.interpolate(images, _THUMBNAIL_SIDE, mode="bilinear", antialias=True)
+    patterns = F.normalize((thumbnails - thumbnails.mean(dim=(2, 3), keepdim=True)).flatten(1))
+    repeats_earlier = (patterns @ patterns.T > _LEAST_COPY_CORRELATION).tril(diagonal=-1).any(dim=1)
+    is_blank = (thumbnails.std(dim=(2, 3)) < 1e-4).all(dim=1)  # these have no pattern to compare
+    return (~repeats_earlier & ~is_blank).nonzero()[:, 0]
+
+
+def _score(candidate: Candidate, labels: Tensor, guide_logits: Tensor | None) -> float:
+    if not (candidate.embeddings.isfinite().all() and candidate.logits.isfinite().all()):
+        return -math.inf
+    predicted = candidate.logits.argmax(dim=1)
+    answers = _accuracy_on_labels(predicted, labels)
+    if guide_logits is not None:
+        answers += _agreement_with_guide(predicted, guide_logits)
+    return _consistency(candidate) + _WEIGHT_OF_ANSWERS * answers
+
+
+def _consistency(candidate: Candidate) -> float:
+    """From 0 to 1: how often an image's class is that of its second view, and those of its neighbours."""
+    predicted = candidate.logits.argmax(dim=1)
+    with_views = (candidate.second_view_logits.argmax(dim=1) == predicted).float().mean()
+    centred = candidate.embeddings - candidate.embeddings.mean(dim=0)
+    itself = torch.arange(len(centred), device=centred.device)
+    _, neighbours = knn_search(centred, centred, _NEIGHBOURS, exclude=itself, backend="reference")
+    with_neighbours = (predicted[neighbours] == predicted[:, None]).float().mean()
+    return float(with_views + with_neighbours) / 2
+
+
+def _accuracy_on_labels(predicted: Tensor, labels: Tensor) -> float:
+    """It is shrunk towards 0 where the labels are few."""
+    return int((predicted == labels).sum()) / (int((labels >= 0).sum()) + _LABELS_FOR_HALF_WEIGHT)
+
+
+def _agreement_with_guide(predicted: Tensor, guide_logits: Tensor) -> float:
+    """Only that beyond chance counts, so a model or a guide that sees one class everywhere has none."""
+    classes = guide_logits.shape[1]
+    by_guide = guide_logits.argmax(dim=1)
+    chance = one_hot(predicted, classes).mean(dim=0) @ one_hot(by_guide, classes).mean(dim=0)
+    return float((predicted == by_guide).float().mean() - chance)

@@ -1,0 +1,149 @@
+"""Find a model's BatchNorm statistics, and renew them from new images.
+
+A layer is known by its `running_mean` and `running_var`, so frozen, synchronised and fused kinds all count.
+Layers stay in eval mode: new statistics are written into those buffers just before a layer reads them.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+_EPSILON = 1e-5  # BatchNorm's own, which keeps a dead channel's variance from being 0
+
+
+class Statistics(NamedTuple):
+    """The mean and the variance of each channel of one layer's input."""
+
+    mean: Tensor
+    variance: Tensor
+
+
+Visit = Callable[[Tensor, Statistics], None]
+"""Called with a layer's input, as [images, channels, positions], and with the layer's own buffers."""
+
+
+def copy_statistics(module: nn.Module) -> list[Statistics]:
+    """A copy of every layer's statistics, on the CPU. It is empty for a model such as a ViT."""
+    return [
+        Statistics(layer.running_mean.to("cpu", copy=True), layer.running_var.to("cpu", copy=True))
+        for layer in _layers_with_statistics(module)
+    ]
+
+
+def set_statistics(module: nn.Module, statistics: Sequence[Statistics]) -> None:
+    """Put back what `copy_statistics` gave."""
+    for layer, (mean, variance) in zip(_layers_with_statistics(module), statistics, strict=True):
+        layer.running_mean.copy_(mean)
+        layer.running_var.copy_(variance)
+
+
+@contextmanager
+def visiting_layers(module: nn.Module, visit: Visit) -> Iterator[None]:
+    """Within this, a forward pass calls `visit` before each layer that has statistics."""
+
+    def before(inputs: Tensor, mean: Tensor, variance: Tensor) -> None:
+        visit(inputs.reshape(len(inputs), len(mean), -1), Statistics(mean, variance))
+
+    def before_layer(layer: Any, arguments: tuple[Tensor, ...]) -> None:
+        before(arguments[0], layer.running_mean, layer.running_var)
+
+    with ExitStack() as stack:
+        for layer in _layers_with_statistics(module):
+            stack.enter_context(layer.register_forward_pre_hook(before_layer))
+        stack.enter_context(_BeforeTracedBatchNorm(before))
+        yield
+
+
+class Renewal:
+    """A `Visit` that moves each layer's statistics towards those of the images that have passed so far.
+
+    Images differ from each other, so another mix of classes would shift a layer's statistics even if the
+    camera were the same. Each layer therefore moves only by the share of its shift that exceeds `caution`
+    times the spread between images, as a James-Stein estimate does. A caution of 0 is plain AdaBN, and an
+    infinite one changes nothing.
+    """
+
+    def __init__(self, caution: float) -> None:
+        self._caution = caution
+        # By the identity of a layer's buffer, because a traced module has no layer objects.
+        self._stored: dict[int, Statistics] = {}
+        self._of_each_image: dict[int, list[Statistics]] = {}
+        self._remaining: dict[int, Tensor] = {}
+
+    @property
+    def remaining_shift(self) -> float:
+        """The early layers' mean squared distance from the images' statistics, in standard deviations.
+
+        A camera shifts the first half of the layers most. The mix of classes shifts the second half.
+        """
+        shifts = list(self._remaining.values())
+        early = shifts[: math.ceil(len(shifts) / 2)]
+        return float(torch.stack(early).mean()) if early else 0.0
+
+    def __call__(self, inputs: Tensor, buffers: Statistics) -> None:
+        layer = id(buffers.mean)
+        if layer not in self._stored:
+            self._stored[layer] = Statistics(buffers.mean.clone(), buffers.variance.clone())
+            self._of_each_image[layer] = []
+        stored = self._stored[layer]
+        self._of_each_image[layer].append(statistics_of_each_image(inputs))
+
+        image_means = torch.cat([batch.mean for batch in self._of_each_image[layer]])
+        image_variances = torch.cat([batch.variance for batch in self._of_each_image[layer]])
+        mean = image_means.mean(dim=0)
+        squared_offsets = (image_means - mean).square()
+        image_squares = image_variances + squared_offsets + _EPSILON
+        variance = image_squares.mean(dim=0)
+        stored_variance = stored.variance + _EPSILON
+
+        # Both have a term for the means, and one for the logarithms of the standard deviations.
+        shift_of_means = (mean - stored.mean).square() / (variance * stored_variance).sqrt()
+        shift_of_scales = (variance / stored_variance).log().square() / 4
+        shift = (shift_of_means + shift_of_scales).mean()
+        spread_of_means = squared_offsets.mean(dim=0) / variance
+        spread_of_scales = image_squares.log().var(dim=0, correction=0) / 4
+        spread = (spread_of_means + spread_of_scales).mean()
+
+        amount = (1 - self._caution * spread / shift).nan_to_num(nan=0.0).clamp(min=0)
+        self._remaining[layer] = shift * (1 - amount).square()
+        buffers.mean.copy_(stored.mean + amount * (mean - stored.mean))
+        # Contrast is a factor, so the variance moves on a logarithmic scale.
+        growth = (variance / stored_variance) ** amount - 1
+        buffers.variance.copy_((stored.variance + growth * stored_variance).clamp(min=0))
+
+
+def statistics_of_each_image(inputs: Tensor) -> Statistics:
+    """[images, channels] means and variances, in fp32, of a layer's [images, channels, positions] input."""
+    means = inputs.mean(dim=2, dtype=torch.float32)
+    # On a CPU this is several times faster than `torch.var_mean`.
+    variances = (inputs - means[:, :, None]).square_().mean(dim=2)
+    return Statistics(means, variances)
+
+
+def _layers_with_statistics(module: nn.Module) -> list[Any]:
+    return [
+        layer
+        for layer in module.modules()
+        if isinstance(getattr(layer, "running_mean", None), Tensor)
+        and isinstance(getattr(layer, "running_var", None), Tensor)
+    ]
+
+
+class _BeforeTracedBatchNorm(TorchFunctionMode):
+    """A traced module keeps its layers' buffers, but calls the operation itself, so no hook runs."""
+
+    def __init__(self, before: Callable[[Tensor, Tensor, Tensor], None]) -> None:
+        super().__init__()
+        self._before = before
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.batch_norm.default:
+            inputs, _, _, mean, variance = args[:5]
+            if mean is not None:
+                self._before(inputs, mean, variance)
+        return func(*args, **(kwargs or {}))
