@@ -8,8 +8,6 @@ from torch import Tensor
 
 from audoformer.core.space import Axes
 
-_STEPS = 16  # the labelling network was trained through this many
-_CURVATURE = 0.4  # near the largest that a softmax has, so the steps need no line search
 _ROWS_AT_ONCE = 8192
 
 
@@ -56,13 +54,27 @@ class HeadPenalty(NamedTuple):
     """
 
 
+class Descent(NamedTuple):
+    """How many steps a fit takes, and the loss's assumed curvatures, whose inverses are the step sizes.
+
+    A softmax's curvature is at most 0.5, so values near that need no line search.
+    """
+
+    steps: int
+    weight_curvature: float
+    bias_curvature: float
+
+
+_DESCENT = Descent(steps=16, weight_curvature=0.4, bias_curvature=0.4)  # the networks were trained with it
+
+
 def fit_head(
     coordinates: Tensor,
     variances: Tensor,
     logits: Tensor,
     targets: Tensor,
     penalty: HeadPenalty,
-    steps: int = _STEPS,
+    descent: Descent = _DESCENT,
     reach: Tensor | None = None,
 ) -> HeadUpdate:
     """The change to `logits` that fits the [N, classes] `targets`, by Nesterov's accelerated gradient.
@@ -74,7 +86,8 @@ def fit_head(
     # The bias is the weight of one more axis, which is constant.
     rows = F.pad(coordinates, (0, 1), value=1.0)
     ridge = torch.cat([penalty.weight_ridge.expand(len(variances), -1), penalty.bias_ridge[None]])
-    step_sizes = 1 / (_CURVATURE * F.pad(variances, (0, 1), value=1.0)[:, None] + ridge)
+    curvatures = F.pad(descent.weight_curvature * variances, (0, 1), value=descent.bias_curvature)
+    step_sizes = 1 / (curvatures[:, None] + ridge)
     start = penalty.sharpness * logits + penalty.offset
     row_weights = targets.sum(dim=1, keepdim=True)
     tiles = list(
@@ -82,7 +95,7 @@ def fit_head(
     )
 
     weight = previous = torch.zeros_like(ridge)
-    for step in range(steps):
+    for step in range(descent.steps):
         momentum = step / (step + 3)
         ahead = previous.lerp(weight, 1 + momentum)
         gradient = ridge * ahead

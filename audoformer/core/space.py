@@ -37,7 +37,7 @@ def eigendecomposition(symmetric: Tensor) -> tuple[Tensor, Tensor]:
     return values.clamp(min=0).to(symmetric), vectors.to(symmetric)
 
 
-def embedding_unit(embeddings: Tensor) -> Tensor:
+def _unit(embeddings: Tensor) -> Tensor:
     """The length that counts as 1 on the principal axes, which gives a typical axis a variance near 1."""
     variances, mean = torch.var_mean(embeddings, dim=0, correction=0)
     # Identical rows differ from their mean by its rounding, which must not be magnified.
@@ -45,20 +45,20 @@ def embedding_unit(embeddings: Tensor) -> Tensor:
     return (total_variance / min(embeddings.shape[1], 2 * _AXES)).sqrt()
 
 
-def principal_axes(embeddings: Tensor, most: int = _AXES) -> Axes:
-    """The `most` axes of the largest variance."""
+def principal_axes(embeddings: Tensor) -> Axes:
+    """The axes of the largest variance."""
     count, width = embeddings.shape
     mean = embeddings.mean(dim=0)
-    unit = embedding_unit(embeddings)
+    unit = _unit(embeddings)
     centred = (embeddings - mean).div_(unit)
     if count >= width:
         variances, directions = eigendecomposition(centred.T @ centred / count)
-        return Axes(mean, directions[:, -most:] / unit, variances[-most:])
+        return Axes(mean, directions[:, -_AXES:] / unit, variances[-_AXES:])
     # With few rows the Gram matrix is smaller than the covariance, and has the same eigenvalues.
     variances, row_weights = eigendecomposition(centred @ centred.T / count)
-    directions = F.normalize(centred.T @ row_weights[:, -most:], dim=0)
-    is_more_than_rounding = variances[-most:] > 1e-3
-    return Axes(mean, directions * is_more_than_rounding / unit, variances[-most:])
+    directions = F.normalize(centred.T @ row_weights[:, -_AXES:], dim=0)
+    is_more_than_rounding = variances[-_AXES:] > 1e-3
+    return Axes(mean, directions * is_more_than_rounding / unit, variances[-_AXES:])
 
 
 @dataclass

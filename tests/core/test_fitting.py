@@ -170,7 +170,12 @@ def test_the_heads_fit_is_scikit_learns_logistic_regression(monkeypatch):
     space, zero, ridge = space_of(TASK.embeddings), torch.zeros(320, 8), torch.full((8,), 0.05)
     penalty = head.HeadPenalty(torch.tensor(1.0), ridge, 0 * ridge, 0 * ridge)
     ours = head.fit_head(
-        space.coordinates, space.variances, zero, one_hot(TASK.labels, 8), penalty, steps=400
+        space.coordinates,
+        space.variances,
+        zero,
+        one_hot(TASK.labels, 8),
+        penalty,
+        head._DESCENT._replace(steps=400),
     )
     theirs = LogisticRegression(C=1 / (320 * 0.05), tol=1e-8, max_iter=1000).fit(
         space.coordinates.double(), TASK.labels

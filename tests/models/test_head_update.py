@@ -20,7 +20,7 @@ def logits_of(model, embeddings):
 
 
 def test_it_converges_to_scikit_learns_logistic_regression(backbone, monkeypatch):
-    monkeypatch.setattr(probe, "_STEPS", 400)
+    monkeypatch.setattr(probe, "_DESCENT", probe._DESCENT._replace(steps=400))
     model, (embeddings, labels) = tiny_model(backbone).train(), clusters(3)
     head_update.fit_afresh(model, embeddings, F.one_hot(labels).float())
     ridge = 0.1 * embeddings.var(dim=0, correction=0).mean() + 1e-3 * embeddings.square().mean()
