@@ -9,7 +9,6 @@ It cannot see a whole group of images that has the wrong name, since such a grou
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from audoformer.core.evidence import NO_LABEL, Evidence
 from audoformer.core.fitting import Fit
 from audoformer.core.judge import effective_classes
 from audoformer.core.memory import capacity
+from audoformer.core.verdict import Estimate
 
 # All three are on the scale of log-odds.
 _OPTIMISM = 0.15
@@ -28,16 +28,6 @@ _RANGE_ABOVE = 0.8
 _WIDENING_BY_SKEW = 3.0  # the accuracy on a few classes is far less sure than the mean over all
 _WORTH_IN_LABELS = 15  # so many random labels measure the accuracy about as well as the estimate does
 _LABEL_FOLDS = 3
-
-
-class Estimate(NamedTuple):
-    """Shares from 0 to 1. The range from `low` to `high` should hold the truth nine times in ten."""
-
-    accuracy: float
-    low: float
-    high: float
-    may_be_blind: bool
-    """Whether nearly all the images get one class, which a model that cannot see them also gives."""
 
 
 def belief_in(fit: Fit, logits: Tensor) -> float:
@@ -60,11 +50,16 @@ def belief_on_later_images(fit: Fit, logits: Tensor) -> float:
     return min(belief_in(fit, logits), fit.holdout.expected_accuracy)
 
 
-def estimate_accuracy(belief: float, logits: Tensor, stated_shares: Tensor | None = None) -> Estimate:
-    """The estimate for a model that gives these `logits`, from the labelling's `belief` in it."""
+def estimate_accuracy(
+    belief: float, logits: Tensor, stated_shares: Tensor | None = None, can_see: bool = False
+) -> Estimate:
+    """The estimate for a model that gives these `logits`, from the labelling's `belief` in it.
+
+    `can_see` says that the images are known to fit the model's normalisation statistics.
+    """
     count, classes = logits.shape
     # Beyond ten, more classes say nothing more about whether the model tells images apart.
-    expected_classes = min(classes, count, 10)
+    expected_classes: float = min(classes, count, 10)
     if stated_shares is not None:
         expected_classes = min(expected_classes, float(effective_classes(stated_shares)))
     predicted_classes = float(effective_classes(logits.argmax(dim=1).bincount()))
@@ -80,11 +75,25 @@ def estimate_accuracy(belief: float, logits: Tensor, stated_shares: Tensor | Non
 
     # Images that all get one class may all be of that class, or the model may be blind to them and right only
     # by chance. Nothing in its outputs tells which, so in that limit the estimate lies halfway between.
-    doubt = max(1 - 3 * diversity, 0.0)
+    doubt = 0.0 if can_see else max(1 - 3 * diversity, 0.0)
     chance = 1 / classes
     accuracy -= doubt * max(accuracy - chance, 0.0) / 2
     low -= min(2 * doubt, 1.0) * max(low - chance, 0.0)
     return Estimate(accuracy, min(low, accuracy), high, may_be_blind=doubt > 0)
+
+
+def bounded_by(other: Estimate, changed: float, estimate: Estimate) -> Estimate:
+    """Lower the `estimate` of a model that changes this share of an `other` model's predictions.
+
+    At best, it mends all the other's mistakes, and each further change breaks a right answer. So a model
+    that departs far from a good one is bad, however tidy its own clusters are.
+    """
+    mistakes = 1 - other.low
+    most = 1 - max(changed - mistakes, 0.0)
+    if estimate.accuracy <= most:
+        return estimate._replace(high=min(estimate.high, most))
+    least = max(other.low - changed, 0.0)
+    return Estimate(most, least, most, estimate.may_be_blind)
 
 
 def corrected_by_labels(estimate: Estimate, belief: float, adapter: Adapter, evidence: Evidence) -> Estimate:

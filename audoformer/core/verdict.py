@@ -26,6 +26,16 @@ _KEEP = (
 _COLLAPSED = "The predictions collapsed: most of what the model knew is lost."
 
 
+class Estimate(NamedTuple):
+    """A model's accuracy, from 0 to 1. The range from `low` to `high` should hold it nine times in ten."""
+
+    accuracy: float
+    low: float
+    high: float
+    may_be_blind: bool
+    """Whether nearly all the images get one class, which a model that cannot see them also gives."""
+
+
 class Verdict(NamedTuple):
     verdict: str
     reasons: list[str]
@@ -66,23 +76,24 @@ def verdict_on(forecast: Forecast, collapsed: bool = False, taken: bool = True) 
     return Verdict(GOOD, [reason], _USE)
 
 
-def verdict_between(expected_gain: float, old: Tensor, new: Tensor, new_may_be_blind: bool) -> Verdict:
-    """The verdict on replacing any model by any other, from the classes that each predicts.
+def verdict_between(before: Estimate, after: Estimate, old: Tensor, new: Tensor) -> Verdict:
+    """The verdict on replacing any model by any other, from their estimates and their predicted classes.
 
-    `expected_gain` is the difference of their estimated accuracies. Only the images whose prediction changes
-    can gain or lose, so the doubt grows with their share.
+    Only the images whose prediction changes can gain or lose, so the doubt grows with their share.
     """
     changed = float((old != new).float().mean())
-    gain = min(max(expected_gain, -changed), changed)
+    gain = min(max(after.accuracy - before.accuracy, -changed), changed)
     least = gain - _DOUBT_PER_CHANGE * changed
-    most = gain + _DOUBT_PER_CHANGE * changed
+    most = min(gain + _DOUBT_PER_CHANGE * changed, max(after.high - before.low, gain))
     reason = (
         f"{changed:.0%} of the predictions change. The expected gain is {100 * gain:+.0f} points, "
         f"and may be from {100 * least:+.0f} to {100 * most:+.0f}."
     )
     # A model that is collapsing is sure of itself, so its own estimate never clears it.
     lost_classes = bool(2 * effective_classes(new.bincount()) < effective_classes(old.bincount()))
-    if lost_classes and (gain < 0 or new_may_be_blind):
+    fell_into_one_class = after.may_be_blind and (lost_classes or changed > 0.5)
+    lost_half = 2 * after.high < before.accuracy
+    if fell_into_one_class or lost_half or (lost_classes and gain < 0):
         return Verdict(COLLAPSE, [_COLLAPSED], _KEEP)
     if most < -_LOSS:
         return Verdict(HARM, [reason], _KEEP)

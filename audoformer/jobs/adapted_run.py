@@ -41,7 +41,7 @@ class RunContent(NamedTuple):
 def describe_run(
     job: Job, model: AudoFormer, images: ImageSet, lineage: Lineage, given: GivenEvidence, result: Result
 ) -> RunContent:
-    """`model` is the one to hand back."""
+    """The run's files and summary fields. `model` gets its detector of unknown images."""
     fit = fit_of(result.adapter)
     after = result.adapted.outputs
     if result.kept != "original":
@@ -92,7 +92,9 @@ def _renew_detector(job: Job, model: AudoFormer, after: Outputs, unknown_scores:
         rows = slice(memory.capacity(len(model.classes)))
         model.detector = fit_detector(after.embeddings[rows], after.logits[rows], unknown_scores[rows])
     elif model.detector:
-        job.reporter.warn("The model found images of no class. Without --unknown, the new one does not.")
+        job.reporter.warn(
+            "The original model could find images of no class. Without --unknown, the new one cannot."
+        )
         model.detector = None
 
 
@@ -105,7 +107,7 @@ def _lineage_file(
     guide = None
     guide_head = fit_of(result.adapter).guide_head
     if guide_head:
-        guide = StoredGuide(guide_head, given.guide_place, given.guide_prompts, given.guide_fingerprint)
+        guide = StoredGuide(guide_head, given.guide_location, given.guide_prompts, given.guide_fingerprint)
     final = fingerprint(model, unchanged_encoder=None if result.has_new_features else job.fingerprint)
     return lineage.next_file(final, sample, guide, labelled)
 

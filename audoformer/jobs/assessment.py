@@ -6,16 +6,18 @@ import torch
 from torch import Tensor
 
 from audoformer.core import accuracy
-from audoformer.core.accuracy import Estimate
 from audoformer.core.adapter import Adapter, fit_of
 from audoformer.core.evidence import Evidence
-from audoformer.core.verdict import GOOD, Verdict, verdict_between, verdict_on_no_change
+from audoformer.core.verdict import GOOD, Estimate, Verdict, verdict_between, verdict_on_no_change
 from audoformer.jobs.job import Job
+from audoformer.jobs.repair import Repair
 from audoformer.jobs.result import Result
 from audoformer.models.network import AudoFormer
+from audoformer.models.normalisation import copy_statistics
 from audoformer.settings import is_guarded
 
 _LOW_ACCURACY = 0.7
+_SHIFT_THAT_CAN_BLIND = 0.1  # changes of camera give from 0.1 to 5, and unchanged images about 0.02
 
 
 class Assessment(NamedTuple):
@@ -26,36 +28,46 @@ class Assessment(NamedTuple):
 
 
 def assess(job: Job, model: AudoFormer, result: Result) -> Assessment:
-    """Judge `model`, which is the one to hand back."""
-    adapter, after = result.adapter, result.adapted.outputs
-    fit = fit_of(adapter)
+    """Judge `model`, which is the one to hand back.
+
+    Each model is scored against pseudo-labels from its own embeddings, so neither one's pass for the truth.
+    """
+    fit = fit_of(result.adapter)
+    after = result.adapted.outputs
     original = result.evidence._replace(embeddings=result.original.embeddings, logits=result.original.logits)
-    was_repaired = result.repair.kept != "original"
     shares = None if job.settings.class_shares == "auto" else fit.sample.inputs.prior
-    # Each model is judged by a labelling of its own embeddings, so neither one's are taken for the truth.
-    if is_guarded(job.settings):
-        belief = accuracy.belief_on_later_images(fit, after.logits)
+    old, new = original.logits.argmax(dim=1), after.logits.argmax(dim=1)
+
+    if not is_guarded(job.settings):
+        # The method trained as it was told, and `fit` is that of the original model.
+        belief = _own_belief(
+            result.adapter, original._replace(embeddings=after.embeddings, logits=after.logits)
+        )
+        estimate = accuracy.estimate_accuracy(belief, after.logits, shares)
+        # The original with a fitted head may be a good model, and then it limits how good this one can be.
+        by_head = fit.head.apply(result.evidence.embeddings, result.evidence.logits)
+        with_head = accuracy.estimate_accuracy(accuracy.belief_on_later_images(fit, by_head), by_head, shares)
+        estimate = accuracy.bounded_by(
+            with_head, float((by_head.argmax(dim=1) != new).float().mean()), estimate
+        )
+        before = accuracy.estimate_accuracy(accuracy.belief_in(fit, original.logits), original.logits, shares)
+        verdict = verdict_between(before, estimate, old, new)
     else:
-        final = original._replace(embeddings=after.embeddings, logits=after.logits)
-        belief = _own_belief(adapter, final)
-    estimate = accuracy.estimate_accuracy(belief, after.logits, shares)
+        belief = accuracy.belief_on_later_images(fit, after.logits)
+        estimate = accuracy.estimate_accuracy(belief, after.logits, shares, _can_see(result.repair))
+        verdict = result.adapted.verdict
+        if result.repair.kept != "original":
+            before = accuracy.estimate_accuracy(
+                _own_belief(result.adapter, original), original.logits, shares
+            )
+            verdict = verdict_between(before, estimate, old, new)
 
-    verdict = result.adapted.verdict
-    predictions = original.logits.argmax(dim=1), after.logits.argmax(dim=1)
-    if was_repaired or not is_guarded(job.settings):
-        if was_repaired:
-            first_belief = _own_belief(adapter, original)
-        else:
-            first_belief = accuracy.belief_in(fit, original.logits)
-        first = accuracy.estimate_accuracy(first_belief, original.logits, shares)
-        verdict = verdict_between(estimate.accuracy - first.accuracy, *predictions, estimate.may_be_blind)
-        verdict = verdict.rejecting(float((fit.labels < 0).float().mean()))
-    if verdict.verdict == GOOD and torch.equal(*predictions):
+    verdict = verdict.rejecting(float((fit.labels < 0).float().mean()))
+    if verdict.verdict == GOOD and torch.equal(old, new):
         verdict = verdict_on_no_change()
-
     # A backbone that was trained on the labelled images knows them, so they cannot test it.
     if result.kept != "fine-tuned":
-        estimate = accuracy.corrected_by_labels(estimate, belief, adapter, result.evidence)
+        estimate = accuracy.corrected_by_labels(estimate, belief, result.adapter, result.evidence)
     return Assessment(verdict, estimate, _warning(job, model, estimate, after.logits))
 
 
@@ -63,6 +75,13 @@ def _own_belief(adapter: Adapter, evidence: Evidence) -> float:
     """The belief in a model's predictions, by a new labelling of its own outputs."""
     evidence = evidence.rows(accuracy.bounded_rows(evidence))
     return accuracy.belief_in(accuracy.fit_again(adapter, evidence), evidence.logits)
+
+
+def _can_see(repair: Repair) -> bool:
+    """Whether the images are known to fit the model's normalisation statistics."""
+    return repair.kept == "renormalised" or (
+        repair.shift is not None and repair.shift < _SHIFT_THAT_CAN_BLIND
+    )
 
 
 def _warning(job: Job, model: AudoFormer, estimate: Estimate, logits: Tensor) -> str | None:
@@ -76,8 +95,10 @@ def _warning(job: Job, model: AudoFormer, estimate: Estimate, logits: Tensor) ->
         )
     if estimate.accuracy >= _LOW_ACCURACY:
         return None
-    if is_guarded(job.settings) and not job.settings.epochs and not job.settings.repairs:
-        step = "Adapt without --epochs 0, so that the run may repair the model's features."
+    if not is_guarded(job.settings):
+        step = "The default method with thirty labels would help most: label images with `review`."
+    elif not job.settings.repairs and copy_statistics(model.backbone):
+        step = "Adapt with no --epochs, so that the run may repair the model's features."
     elif job.settings.labels is None:
         step = "Thirty labels would help most: label images with `review`, and adapt again with --labels."
     elif job.settings.guide is None:

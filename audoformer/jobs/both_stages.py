@@ -78,44 +78,44 @@ def run(
     if "classes" in given(settings):
         raise InputError("--classes is for `adapt`: train with `source` first.")
     folders = _stage_folders(out, overwrite, resume, chosen, source, target, labelled, config)
-    first = Job("source", chosen, folders[0], quiet)
-    model, source_images = source_stage.open_source(first, source, module)
+    source_job = Job("source", chosen, folders[0], quiet)
+    model, source_images = source_stage.open_source(source_job, source, module)
 
     # All that the adaptation would refuse is refused before any time is spent on training.
     for_target = {name: value for name, value in chosen.items() if name != "adm"}
-    second = Job("adapt", for_target, folders[1], quiet)
-    second.settings = replace(
-        second.settings, backbone=first.settings.backbone, image_size=first.settings.image_size
+    adapt_job = Job("adapt", for_target, folders[1], quiet)
+    adapt_job.settings = replace(
+        adapt_job.settings, backbone=source_job.settings.backbone, image_size=source_job.settings.image_size
     )
-    require_trainable(model, second.settings)
-    evidence = open_given_evidence(second, model, labelled)
-    with second.reporter.showing_bars():
-        options = second.read_options(lambda: model.preprocessing)
-        skip_bad = second.settings.skip_bad
+    require_trainable(model, adapt_job.settings)
+    evidence = open_given_evidence(adapt_job, model, labelled)
+    with adapt_job.reporter.showing_bars():
+        options = adapt_job.read_options(lambda: model.preprocessing)
+        skip_bad = adapt_job.settings.skip_bad
         require_enough(
             open_images(
-                target, model.classes, skip_bad, second.reporter, "optional", options, evidence.images
+                target, model.classes, skip_bad, adapt_job.reporter, "optional", options, evidence.images
             )
         )
-    seconds_of_checks = second.seconds
+    seconds_of_checks = adapt_job.seconds
 
-    # A setting that both stages take has to matter to only one of them.
-    unused_at_first = list(unused_in_the_source_stage(model, first.settings))
-    used_at_first = set(names_for("source")) - names_in(unused_at_first)
-    first.warn_of_unused(unused_at_first, among=chosen.keys() - names_for("adapt"))
-    with first.folder.locked(), second.folder.locked():
-        trained = first.finished_already() or source_stage.train(first, model, source_images)
+    # A setting that both stages take gets a warning only if neither uses it.
+    unused_by_source = list(unused_in_the_source_stage(model, source_job.settings))
+    used_by_source = set(names_for("source")) - names_in(unused_by_source)
+    source_job.warn_of_unused(unused_by_source, among=chosen.keys() - names_for("adapt"))
+    with source_job.folder.locked(), adapt_job.folder.locked():
+        trained = source_job.finished_already() or source_stage.train(source_job, model, source_images)
         model.cpu()
 
-        second.started = time.perf_counter() - seconds_of_checks
-        model = load_model(first.folder.path)[0]  # a stage that was finished already has left it only there
-        lineage = take_model(second, model, "../source")
-        rules = unused_in_adaptation(model, second.settings)
-        second.warn_of_unused(rules, among=set(names_for("adapt")) - used_at_first)
-        adapted = adapt_model(second, model, lineage, target, evidence)
-        if second.has_written and is_writer():
+        adapt_job.started = time.perf_counter() - seconds_of_checks
+        model = load_model(source_job.folder.path)[0]  # after --resume, its weights may be only on the disk
+        lineage = take_model(adapt_job, model, "../source")
+        rules = unused_in_adaptation(model, adapt_job.settings)
+        adapt_job.warn_of_unused(rules, among=set(names_for("adapt")) - used_by_source)
+        adapted = adapt_model(adapt_job, model, lineage, target, evidence)
+        if adapt_job.has_written and is_writer():
             # A report beside the stages is that of the run that was just replaced.
-            Destination(second.folder.path.parent, RUN, reporter=second.reporter).remove([REPORT])
+            Destination(adapt_job.folder.path.parent, RUN, reporter=adapt_job.reporter).remove([REPORT])
     return RunSummary(trained, adapted)
 
 
@@ -143,6 +143,7 @@ def demo(
         The two summaries, as `source` and `adapted`.
     """
     root = Path(out).expanduser()
+    labelled = take_labels(settings)
     chosen = DEMO | choose(settings, config, "source", "adapt") | {"classes": None}
     refuse_unused(chosen, settings)
     _stage_folders(out, overwrite, resume, chosen, config)
@@ -151,16 +152,17 @@ def demo(
     printed, handwritten = write_digits(root / "data")
     device = check_machine(resolve(chosen), Reporter(quiet=True))
     Processes.join(device).barrier()  # no process lists the digits before they are whole
-    result = run(
-        printed, handwritten, out, overwrite=overwrite, resume=resume, quiet=quiet, **without_unused(chosen)
-    )
+    usable = without_unused(chosen)
+    if labelled is not None:
+        usable["labels"] = labelled
+    result = run(printed, handwritten, out, overwrite=overwrite, resume=resume, quiet=quiet, **usable)
     if is_writer():
         report(out, quiet=quiet)
     return result
 
 
 def _stage_folders(
-    out: Location, overwrite: bool, resume: bool, chosen: Mapping[str, Setting], *read: object
+    out: Location, overwrite: bool, resume: bool, chosen: Mapping[str, Setting], *input_paths: object
 ) -> tuple[RunFolder, RunFolder]:
     """The folders of the source stage and of the adaptation, if `out` has room for both."""
     root = Path(out).expanduser()
@@ -168,9 +170,9 @@ def _stage_folders(
     if (root / CONFIG).exists() or (root / CHECKPOINT).exists():
         raise InputError(f"{out} already holds a single model, which would hide this run. Use another --out.")
     source, adapted = (root / stage for stage in STAGES)
-    adapted_folder = open_run_folder("adapt", adapted, overwrite, resume, chosen, *read)
+    adapted_folder = open_run_folder("adapt", adapted, overwrite, resume, chosen, *input_paths)
     if (source / SUMMARY).exists() and holds_run(source) and not (overwrite or resume):
         raise InputError(
             f"{out} holds an interrupted run. Go on with --resume, or start again with --overwrite."
         )
-    return open_run_folder("source", source, overwrite, resume, chosen, *read), adapted_folder
+    return open_run_folder("source", source, overwrite, resume, chosen, *input_paths), adapted_folder

@@ -27,14 +27,14 @@ class GivenEvidence:
     """As `Adapter` takes them."""
     labels: GivenLabels | None = None
     guide: Guide | None = None
-    guide_place: str = ""
+    guide_location: str = ""
     """Where to find the guide again, from any folder."""
     guide_prompts: list[str] = field(default_factory=list)
     guide_fingerprint: Fingerprint | None = None
 
     @property
     def images(self) -> list[Source]:
-        """The labelled images, which join the target if it does not have them."""
+        """The labelled images, which are added to the target set if they are not in it."""
         return self.labels.sources if self.labels else []
 
     def labels_of(self, images: ImageSet) -> Tensor:
@@ -58,7 +58,7 @@ def open_given_evidence(job: Job, model: AudoFormer, labelled: Any) -> GivenEvid
         given.guide_prompts = list(given.guide.prompts)
         given.guide_fingerprint = fingerprint(given.guide.encoder)
         folder = Path(settings.guide).expanduser()
-        given.guide_place = str(folder.resolve()) if folder.exists() else settings.guide
+        given.guide_location = str(folder.resolve()) if folder.exists() else settings.guide
         job.inputs["guides_weights"] = given.guide_fingerprint.digest
         if given.guide.prompts:
             job.reporter.say(f"The guide is asked {describe_prompts(given.guide.prompts)}")
@@ -78,11 +78,14 @@ def open_given_evidence(job: Job, model: AudoFormer, labelled: Any) -> GivenEvid
 
 
 def _settle_labels_of_no_class(job: Job, labels: GivenLabels) -> GivenLabels:
-    """An image that is labelled "none of the classes" shows that such images come, as --unknown says."""
+    """A label of "none" turns --unknown on, unless the user has set that."""
     if not migrations.takes_labels_of_no_class(job.inputs["began_as"]):
-        pairs = zip(labels.sources, labels.by_digest.items(), strict=True)
-        kept = [(source, item) for source, item in pairs if item[1] != NONE_OF_THE_CLASSES]
-        return GivenLabels([source for source, _ in kept], dict(item for _, item in kept))
+        with_a_class = GivenLabels([], {})
+        for source, (digest, label) in zip(labels.sources, labels.by_digest.items(), strict=True):
+            if label != NONE_OF_THE_CLASSES:
+                with_a_class.sources.append(source)
+                with_a_class.by_digest[digest] = label
+        return with_a_class
     if NONE_OF_THE_CLASSES in labels.by_digest.values() and "unknown" not in job.chosen:
         job.reporter.say("Some labels say that an image is of no class, so --unknown is on.")
         job.settings = replace(job.settings, unknown=True)

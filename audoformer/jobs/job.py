@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -41,19 +42,23 @@ def open_run_folder(
     overwrite: bool,
     resume: bool,
     chosen: Mapping[str, Any],
-    *read: object,
+    *input_paths: object,
     model: Model | None = None,
 ) -> RunFolder:
-    """Refuses an `out` that would replace a run or an input. `read` are the data and the config file."""
+    """Refuses an `out` that would replace a run or an input, such as the data or the config file."""
     require_apart(Path(out).expanduser(), model, chosen.get("backbone"), chosen.get("guide"))
-    return RunFolder(out, overwrite, resume, input_files(chosen, *read, model=model), kind)
+    return RunFolder(out, overwrite, resume, input_files(chosen, *input_paths, model=model), kind)
 
 
 class Job:
-    """One run of `source` or `adapt`. Nothing is written before `working` is entered."""
+    """One run of `source` or `adapt`. Nothing is written before `working` is entered.
+
+    A job is made from the user's settings. Opening its model and its evidence then completes `settings`, and
+    each input that is read adds its digest to `inputs`.
+    """
 
     fingerprint: Fingerprint
-    """That of the model that the job starts from."""
+    """The fingerprint of the model that the job starts from."""
 
     def __init__(self, kind: Kind, chosen: Mapping[str, Any], folder: RunFolder, quiet: bool) -> None:
         """`chosen` are the settings that the user gave."""
@@ -72,7 +77,7 @@ class Job:
         self.inputs: dict[str, Any] = {"began_as": migrations.first_version(folder.stored_inputs)}
         """All that the result depends on, which --resume compares."""
         self.resumed: dict[str, Any] | None = None
-        """The facts of the checkpoint that the job goes on from."""
+        """The metadata of the checkpoint that the job goes on from."""
         self.started = time.perf_counter()
         self.has_written = False
 
@@ -89,9 +94,9 @@ class Job:
             self.inputs["choice_of_epochs"] = "automatic" if settings.is_automatic else "given"
         self.fingerprint = fingerprint
         self.inputs["model"] = self.fingerprint.to_json()
-        self._has_stored_model = self._is_stored_model(model)
+        self._began_with_model = partial(migrations.began_with, model=model, fingerprint=fingerprint)
         # A --resume with other settings or another model is refused before any image is read.
-        self.folder.earlier_work(self.inputs, self._has_stored_model)
+        self.folder.earlier_work(self.inputs, self._began_with_model)
 
     def read_options(self, preprocessing: Callable[[], Preprocessing]) -> ReadOptions:
         """`preprocessing` is called only for a dataset of tensors, which may have been through it."""
@@ -102,8 +107,9 @@ class Job:
         self, model: AudoFormer, images: ImageSet, epochs: int, needs_pixels: bool, runs_adm: bool
     ) -> PixelFeed:
         """The trainer's supply of inputs. It decodes images and caches views as far as the memory allows."""
-        place = self.settings, self.processes, self.reporter
-        feed = open_feed(model, images, *place, epochs, needs_pixels, runs_adm)
+        feed = open_feed(
+            model, images, self.settings, self.processes, self.reporter, epochs, needs_pixels, runs_adm
+        )
         self.backends["loader"] = feed.loader.name
         return feed
 
@@ -116,7 +122,7 @@ class Job:
 
     def finished_already(self) -> Summary | None:
         """With --resume, the summary of this very job if it has finished. The caller holds the lock."""
-        earlier = self.folder.earlier_work(self.inputs, self._has_stored_model)
+        earlier = self.folder.earlier_work(self.inputs, self._began_with_model)
         self.processes.barrier()  # every process has looked before the first one writes
         if isinstance(earlier, Summary):
             self.reporter.say(f"{self.folder.path} is finished already.")
@@ -166,12 +172,13 @@ class Job:
         before: Tensor,
         after: Tensor,
         labels: Tensor,
+        health: dict[str, Any] | None = None,
         **findings: Any,
     ) -> Summary:
         """Write the `files` and the summary in one step.
 
-        `before` and `after` are the predicted classes that the true `labels` score, and `findings` are the
-        fields of the summary that only an adaptation has.
+        `before` and `after` are the predicted classes that the true `labels` score. `health` and the other
+        `findings` are the fields of the summary that only an adaptation has.
         """
         accuracies = {}
         for moment, predicted in (("before", before), ("after", after)):
@@ -192,20 +199,15 @@ class Job:
             backends=self.backends,
             warnings=list(warnings),
             inputs=self.inputs,
-            **{"health": None} | accuracies | findings,
+            health=health,
+            **accuracies,
+            **findings,
         )
         if is_writer():
             self.folder.finish(files, summary)
         self.has_written = True
         self.processes.barrier()  # no process goes on to read the folder before it is whole
         return summary
-
-    def _is_stored_model(self, model: AudoFormer) -> bool:
-        """Whether the work that --resume would go on from, if there is any, began with this model."""
-        stored = self.folder.stored_inputs.get("model")
-        if isinstance(stored, str):
-            return migrations.had_this_model(self.folder.stored_inputs, model)
-        return stored is None or Fingerprint.from_json(stored).same_model(self.fingerprint)
 
     def _precision_for(self, model: AudoFormer) -> str:
         precision = choose_precision(self.settings.precision, self.device)

@@ -1,7 +1,7 @@
 """The folder of one stage: who may write to it, what it already holds, and what goes into it."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
@@ -40,10 +40,14 @@ _RESULTS = (SUMMARY, WEIGHTS, CONFIG, PREDICTIONS, ANALYSIS, REPORT, LINEAGE)
 FILES = (*_RESULTS, CHECKPOINT, METRICS, NEW_METRICS, REVIEW, REVIEW_DRAWN, LOCK)
 RUN = "run"
 """The kind of command, in the ledger."""
-# A review is there to be filled. The others are more often damaged than edited, or change in use.
+# If one of these has changed since the run wrote it, --overwrite renames it and goes on, where any other
+# edited file is refused. A review is meant to be edited, and the others are more often damaged than edited.
+# The value is the word in the new name, as in `review-filled-1.csv`.
 _SET_ASIDE = {REVIEW: "filled"} | dict.fromkeys(
     (CHECKPOINT, METRICS, NEW_METRICS, REVIEW_DRAWN, SUMMARY, WEIGHTS, ANALYSIS, LINEAGE), "kept"
 )
+IsSameModel = Callable[[Mapping[str, Any]], bool]
+"""Given a run's stored inputs, says whether it began with the job's model. Fingerprints need a tolerance."""
 
 
 class RunFolder:
@@ -62,7 +66,7 @@ class RunFolder:
         self._job = job
         self._is_locked = False
         self._destination = run_destination(self.path, inputs)
-        self._require_room()
+        self._refuse_if_occupied()
         self.background = Background()
         """Writes the log and the checkpoints while the job goes on."""
         self.stored_inputs = self._read_stored_inputs()
@@ -75,6 +79,8 @@ class RunFolder:
         try:
             if self._holds(CHECKPOINT):
                 return dict(checkpoint_file.read_facts(self.checkpoint)["inputs"])
+            if self.overwrite:
+                return {}  # new work may replace a finished run, and must not take on its defaults
             return dict(json.loads((self.path / SUMMARY).read_bytes())["inputs"])
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return {}
@@ -87,7 +93,7 @@ class RunFolder:
     def _holds(self, *names: str) -> list[str]:
         return [name for name in names if (self.path / name).exists()]
 
-    def _require_room(self) -> None:
+    def _refuse_if_occupied(self) -> None:
         # A finished run is only read by --resume, so what the user has made of its files is no obstacle.
         only_read = self.resume and self._holds(SUMMARY, CHECKPOINT) == [SUMMARY] and holds_run(self.path)
         self._destination.require(() if only_read else FILES)
@@ -118,7 +124,7 @@ class RunFolder:
             yield
             return
         with self._destination.locked():
-            self._require_room()  # again, since a run may have ended while the images were being checked
+            self._refuse_if_occupied()  # again, since a run may have ended while the images were read
             self._is_locked = True
             try:
                 yield
@@ -127,34 +133,37 @@ class RunFolder:
                 if self._board:
                     self._board.close()
 
-    def earlier_work(self, inputs: Mapping[str, Any], same_model: bool) -> dict[str, Any] | Summary | None:
-        """With --resume: the facts of a checkpoint, or the summary of a finished run.
+    def earlier_work(
+        self, inputs: Mapping[str, Any], began_with_model: IsSameModel
+    ) -> dict[str, Any] | Summary | None:
+        """With --resume: the metadata of a checkpoint, or the summary of a finished run. Else None.
 
-        It must have had these `inputs`. Models are compared by their fingerprints, so the caller says whether
-        it had the `same_model`.
+        Work that had other `inputs` or another model is refused.
         """
         if not (self.resume and self._holds(CHECKPOINT, SUMMARY)):
             return None
         try:
-            found = (
-                checkpoint_file.read_facts(self.checkpoint)
-                if self._holds(CHECKPOINT)
-                else read_summary(self.path)
-            )
-            earlier = found.inputs if isinstance(found, Summary) else found["inputs"]
-            self._require_same(upgraded_inputs(earlier), inputs, same_model)
+            if self._holds(CHECKPOINT):
+                metadata = checkpoint_file.read_facts(self.checkpoint)
+                self._require_same(metadata["inputs"], inputs, began_with_model)
+                return metadata
+            summary = read_summary(self.path)
+            self._require_same(summary.inputs, inputs, began_with_model)
+            return summary
         except InputError:
             if self.overwrite and not self._holds(CHECKPOINT):  # a finished run stays whole until replaced
                 self._destination.require(FILES)
                 return None
             raise
-        return found
 
-    def _require_same(self, earlier: Mapping[str, Any], inputs: Mapping[str, Any], same_model: bool) -> None:
+    def _require_same(
+        self, stored: Mapping[str, Any], inputs: Mapping[str, Any], began_with_model: IsSameModel
+    ) -> None:
+        earlier = upgraded_inputs(stored)
         changed = [
             name for name, value in inputs.items() if name != "model" and earlier.get(name, value) != value
         ]
-        if not same_model:
+        if not began_with_model(stored):
             changed.append("model")
         # Settings such as the seed shape the model too, so they are named first and alone.
         changes = [

@@ -16,6 +16,7 @@ from audoformer.errors import InputError
 from audoformer.settings import PROMPT, SETTINGS
 
 if TYPE_CHECKING:
+    from audoformer.models.fingerprint import Fingerprint
     from audoformer.models.network import AudoFormer
 
 FORMAT_VERSION = 4
@@ -111,11 +112,14 @@ def upgraded_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: SETTINGS[name].default for name in _ADDED_SETTINGS} | dict(inputs)
 
 
-def had_this_model(inputs: Mapping[str, Any], model: "AudoFormer") -> bool:
-    """For work that began before version 4, which stored a digest of the weights and no fingerprint.
+def began_with(inputs: Mapping[str, Any], model: "AudoFormer", fingerprint: "Fingerprint") -> bool:
+    """Whether the work with these stored inputs began with `model`, which has this `fingerprint`.
 
-    It is true too where that digest covered other tensors than the model has today, and so cannot tell.
+    Before version 4, only a digest of the weights was stored. Where that covered other tensors than the model
+    has today, it cannot tell, and the answer is yes.
     """
+    if isinstance(inputs["model"], dict):
+        return fingerprint.from_json(inputs["model"]).same_model(fingerprint)
     version = first_version(inputs)
     if version == 1 and model.adm is None:
         return True

@@ -7,7 +7,7 @@ from audoformer import Adapter
 from audoformer.core import accuracy
 from audoformer.core.adapter import fit_of
 from audoformer.core.evidence import Evidence
-from audoformer.core.verdict import verdict_between
+from audoformer.core.verdict import Estimate, verdict_between
 
 
 def clusters(noise, count=400, classes=5, seed=0):
@@ -17,6 +17,10 @@ def clusters(noise, count=400, classes=5, seed=0):
     labels = torch.arange(count) % classes
     embeddings = centres[labels] + noise * torch.randn(count, 32, generator=random)
     return embeddings, embeddings @ centres.T - centres.square().sum(dim=1) / 2, labels
+
+
+def about(share, may_be_blind=False):
+    return Estimate(share, share - 0.25, share + 0.15, may_be_blind)
 
 
 def estimate_of(embeddings, logits, labels=None):
@@ -53,6 +57,14 @@ def test_one_class_for_all_images_may_be_blindness_unless_the_shares_say_so():
     assert blind.may_be_blind and blind.low == pytest.approx(0.2) and blind.accuracy < 0.6 < 0.95 < blind.high
     stated = accuracy.estimate_accuracy(0.99, logits, torch.tensor([1.0, 0, 0, 0, 0]))
     assert not stated.may_be_blind and stated.accuracy > 0.95
+    assert accuracy.estimate_accuracy(0.99, logits, can_see=True).accuracy > 0.95
+
+
+def test_a_model_that_overturns_a_good_one_is_bad_however_sure_it_is():
+    good, sure = Estimate(0.95, 0.9, 0.99, False), Estimate(0.98, 0.94, 1.0, False)
+    assert accuracy.bounded_by(good, 0.8, sure)[:3] == pytest.approx((0.3, 0.1, 0.3))
+    assert accuracy.bounded_by(good, 0.1, sure) == sure
+    assert accuracy.bounded_by(Estimate(0.4, 0.1, 0.9, True), 0.8, sure) == sure
 
 
 def test_labels_show_what_tidy_clusters_hide():
@@ -69,17 +81,17 @@ def test_labels_show_what_tidy_clusters_hide():
         (70, 0.36, "no sign of harm"),
         (70, 0.1, "unverified"),
         (70, -0.2, "unverified"),
-        (40, -0.3, "likely harm"),
+        (40, -0.25, "likely harm"),
         (1, -0.3, "no sign of harm"),
     ],
 )
 def test_the_doubt_grows_with_the_share_that_changes(changed, gain, verdict):
     old = torch.arange(100) % 5
     new = torch.cat([(old[:changed] + 1) % 5, old[changed:]])
-    assert verdict_between(gain, old, new, new_may_be_blind=False).verdict == verdict
+    assert verdict_between(about(0.6), about(0.6 + gain), old, new).verdict == verdict
 
 
 def test_leaving_one_class_is_no_collapse_and_falling_into_one_is():
     varied, one = torch.arange(100) % 5, torch.zeros(100, dtype=torch.long)
-    assert verdict_between(0.4, one, varied, new_may_be_blind=False).verdict == "no sign of harm"
-    assert verdict_between(0.4, varied, one, new_may_be_blind=True).verdict == "collapse"
+    assert verdict_between(about(0.4, True), about(0.8), one, varied).verdict == "no sign of harm"
+    assert verdict_between(about(0.4), about(0.8, True), varied, one).verdict == "collapse"
