@@ -1,8 +1,8 @@
 """The paper's Figures 3 to 5, for any runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,10 +28,25 @@ from audoformer.runs.opening import open_model
 from audoformer.settings import Settings, choose, resolve
 from audoformer.settings.effects import NoEffect, check_effects
 
-# For each kind, the usual number of images and the most.
-_COUNTS = {"grad-cam": (4, 32), "attention": (3, 32), "tsne": (3000, 20_000)}
-_Column = tuple[str, Sequence[np.ndarray], Sequence[str]]
-"""A title, and a heat map and a caption for each image."""
+
+class _ImageCount(NamedTuple):
+    default: int
+    limit: int
+
+
+_IMAGE_COUNTS = {
+    "grad-cam": _ImageCount(4, 32),
+    "attention": _ImageCount(3, 32),
+    "tsne": _ImageCount(3000, 20_000),
+}
+
+
+class _Column(NamedTuple):
+    """One column of a figure, with a heat map and a caption for each image."""
+
+    title: str
+    heat_maps: Sequence[np.ndarray]
+    captions: Sequence[str]
 
 
 @default_torch_state()
@@ -55,7 +70,8 @@ def figure(
     count = _checked_count(kind, len(models), source, count)
     if file.suffix.lower() not in plots.FORMATS or file.is_dir():
         raise InputError(f"--out must name a {', '.join(plots.FORMATS)} file, not {out}.")
-    chosen, reporter = choose(settings, None, "predict"), Reporter(quiet)
+    chosen = choose(settings, None, "predict")
+    reporter = Reporter(quiet)
     inputs = input_files(chosen, data, source)
     destination = Destination(file.parent, plots.FIGURE, inputs, reporter, overwrite)
     destination.require([file.name])
@@ -66,11 +82,10 @@ def figure(
     resolved = resolve(chosen)
     device = check_machine(resolved, reporter)
     networks = {str(model): open_model(model, chosen, device=device)[0] for model in models}
-    titles = ["/".join(Path(name).parts[-2:]) for name in networks]
     classes = next(iter(networks.values())).classes
 
-    def first_images(location: str | Path) -> list[Source]:
-        """`count` of the images. Their order, by a hash of the content, is a shuffle that repeats."""
+    def sample_of(location: str | Path) -> list[Source]:
+        """A fixed random sample of `count` images, since a set is sorted by a hash of their content."""
         images = open_images(location, classes, resolved.skip_bad, reporter, "ignored")
         names = map(images.name, range(len(images)))
         # The figure may not replace one of the images that a list names.
@@ -78,40 +93,71 @@ def figure(
         return images.sources[:count]
 
     with reporter.showing_bars(), running(resolved):
-        shown = first_images(data)
+        images = sample_of(data)
         if kind == "tsne":
-            from_source = first_images(source) if source else []
-            panels = []
-            for title, network in zip(titles, networks.values(), strict=True):
-                network.to(device)
-                points, predicted = _tsne_points(network, shown + from_source, resolved, device, reporter)
-                panels.append((title, points[: len(shown)], predicted[: len(shown)], points[len(shown) :]))
-            drawn = plots.feature_maps(panels)
+            source_images = sample_of(source) if source else []
+            drawn = _tsne_figure(networks, images, source_images, resolved, device, reporter)
         else:
-            columns: list[_Column] = []
-            for title, network in zip(titles, networks.values(), strict=True):
-                require_vit(network.backbone, f"`figure {kind}`")
-                images = _model_inputs(network, shown).to(device)
-                network.to(device)
-                if kind == "attention":
-                    columns += _attention(network, images)
-                else:
-                    columns.append(_grad_cam(title, network, images))
-            drawn = plots.plot_heat_maps(saliency.as_pictures(network, images), columns)
+            drawn = _heat_map_figure(kind, networks, images, device)
         destination.write({file.name: plots.as_file(drawn, file.suffix)})
 
 
-def _checked_count(kind: str, models: int, source: str | Path | None, count: int | None) -> int:
-    if kind not in _COUNTS:
-        raise InputError(f"The figure must be one of {', '.join(_COUNTS)}, not '{kind}'.")
+def _checked_count(kind: str, model_count: int, source: str | Path | None, count: int | None) -> int:
+    """Check that the arguments suit this kind of figure, and return the number of images to show."""
+    if kind not in _IMAGE_COUNTS:
+        raise InputError(f"The figure must be one of {', '.join(_IMAGE_COUNTS)}, not '{kind}'.")
     if source is not None and kind != "tsne":
         raise InputError("--source has an effect only on tsne.")
-    if models == 0 or (kind == "attention" and models > 1):
-        raise InputError("Give one --model" + ("." if kind == "attention" else " or more."))
-    usual, most = _COUNTS[kind]
-    if count is not None and not 1 <= count <= most:
-        raise InputError(f"--count must be from 1 to {most:,} for {kind}.")
-    return count or usual
+    if kind == "attention" and model_count != 1:
+        raise InputError("Give one --model.")
+    if model_count == 0:
+        raise InputError("Give one --model or more.")
+    default, limit = _IMAGE_COUNTS[kind]
+    if count is None:
+        return default
+    if not 1 <= count <= limit:
+        raise InputError(f"--count must be from 1 to {limit:,} for {kind}.")
+    return count
+
+
+def _title_of(model: str) -> str:
+    """The last two parts of a model's path."""
+    return "/".join(Path(model).parts[-2:])
+
+
+def _tsne_figure(
+    networks: Mapping[str, AudoFormer],
+    target: list[Source],
+    source: list[Source],
+    settings: Settings,
+    device: torch.device,
+    reporter: Reporter,
+) -> Any:
+    """A panel for each model, which shows the target's and the source's images in one plane."""
+    count = len(target)
+    panels = []
+    for name, network in networks.items():
+        network.to(device)
+        points, predicted = _tsne_points(network, target + source, settings, device, reporter)
+        panels.append((_title_of(name), points[:count], predicted[:count], points[count:]))
+    return plots.feature_maps(panels)
+
+
+def _heat_map_figure(
+    kind: str, networks: Mapping[str, AudoFormer], sources: list[Source], device: torch.device
+) -> Any:
+    """A row for each image. The columns are the models' Grad-CAM, or one model's attention in each block."""
+    columns: list[_Column] = []
+    for name, network in networks.items():
+        require_vit(network.backbone, f"`figure {kind}`")
+        images = _model_inputs(network, sources).to(device)
+        network.to(device)
+        if kind == "attention":
+            columns += _attention(network, images)
+        else:
+            columns.append(_grad_cam(_title_of(name), network, images))
+    pictures = saliency.as_pictures(network, images)  # as the last model sees them
+    return plots.plot_heat_maps(pictures, columns)
 
 
 def _tsne_points(
@@ -138,12 +184,16 @@ def _model_inputs(network: AudoFormer, sources: list[Source]) -> Tensor:
 
 def _grad_cam(title: str, model: AudoFormer, images: Tensor) -> _Column:
     with torch.no_grad():
-        confidences, labels = (part.tolist() for part in model(images).softmax(dim=1).max(dim=1))
-    captions = [f"{model.classes[label]} {sure:.0%}" for label, sure in zip(labels, confidences, strict=True)]
-    return title, list(saliency.grad_cam(model, images)), captions
+        confidences, labels = model(images).softmax(dim=1).max(dim=1)
+    captions = [
+        f"{model.classes[label]} {confidence:.0%}"
+        for label, confidence in zip(labels.tolist(), confidences.tolist(), strict=True)
+    ]
+    return _Column(title, list(saliency.grad_cam(model, images)), captions)
 
 
 def _attention(model: AudoFormer, images: Tensor) -> list[_Column]:
     titles = [f"block {number + 1}" for number in range(model.backbone.depth)] + ["fused"]
     maps = saliency.attention_maps(model, images)
-    return [(title, list(column), [""] * len(images)) for title, column in zip(titles, maps, strict=True)]
+    no_captions = [""] * len(images)
+    return [_Column(title, list(column), no_captions) for title, column in zip(titles, maps, strict=True)]

@@ -13,14 +13,20 @@ from audoformer.runs.destination import Destination
 from audoformer.runs.predictions import as_text
 
 Cell = str | Sequence[float]
-"""Text, or a figure for each seed."""
+"""Text, or a number for each seed. With no numbers, the cell is blank."""
 
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 TABLE = "table"
+"""The kind of command that writes tables, in a folder's ledger."""
+_LATEX_COMMANDS = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "±": r"$\pm$",
+}
 
 
 def table_files(stem: str) -> list[str]:
-    return [f"{stem}.{suffix}" for suffix in ("md", "tex", "csv")]
+    return [f"{stem}.md", f"{stem}.tex", f"{stem}.csv"]
 
 
 @dataclass
@@ -30,43 +36,72 @@ class Table:
     rows: list[list[Cell]] = field(default_factory=list)
 
     def text_rows(self) -> list[list[str]]:
-        return [[_shown(cell) for cell in row] for row in self.rows]
+        return [[_with_spread(cell) for cell in row] for row in self.rows]
 
     def write(self, stem: Path, reporter: Reporter | None = None) -> None:
-        """The CSV holds plain means, so that a spreadsheet reads numbers."""
-        rows = [map(as_text, self.heading), *(map(_plain, row) for row in self.rows)]
-        csv.writer(plain := io.StringIO(newline="")).writerows(rows)
-        contents = map(str.encode, (self._markdown(), self._latex(), plain.getvalue()))
-        files = dict(zip(table_files(stem.name), contents, strict=True))
+        """Write `stem`.md, `stem`.tex and `stem`.csv."""
+        texts = [self._markdown(), self._latex(), self._csv()]
+        files = {name: text.encode() for name, text in zip(table_files(stem.name), texts, strict=True)}
         Destination(stem.parent, TABLE, reporter=reporter).write(files)
 
     def _markdown(self) -> str:
-        heading, *rows = (
-            " | ".join(re.sub(r"([\\|<*_`\[])", r"\\\1", cell) for cell in row)
-            for row in (self.heading, *self.text_rows())
-        )
-        lines = [heading, " | ".join("---" for _ in self.heading), *rows]
-        return f"{self.title}\n\n" + "".join(f"| {line} |\n" for line in lines)
+        rule = ["---"] * len(self.heading)
+        lines = [self.title, ""]
+        for row in (self.heading, rule, *self.text_rows()):
+            cells = [_markdown_escaped(cell) for cell in row]
+            lines.append(f"| {' | '.join(cells)} |")
+        return "\n".join(lines) + "\n"
 
     def _latex(self) -> str:
-        heading, *rows = (
-            " & ".join(map(_escaped, row)) + r" \\" for row in (self.heading, *self.text_rows())
-        )
-        columns = "".join("l" if isinstance(cell, str) else "r" for cell in self.rows[0])
-        lines = [r"\begin{table}", rf"\caption{{{_escaped(self.title)}}}", rf"\begin{{tabular}}{{{columns}}}"]
-        lines += [r"\hline", heading, r"\hline", *rows, r"\hline", r"\end{tabular}", r"\end{table}", ""]
-        return "\n".join(lines)
+        alignments = "".join("l" if isinstance(cell, str) else "r" for cell in self.rows[0])
+        lines = [
+            r"\begin{table}",
+            rf"\caption{{{_latex_escaped(self.title)}}}",
+            rf"\begin{{tabular}}{{{alignments}}}",
+            r"\hline",
+            _latex_row(self.heading),
+            r"\hline",
+            *map(_latex_row, self.text_rows()),
+            r"\hline",
+            r"\end{tabular}",
+            r"\end{table}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _csv(self) -> str:
+        text = io.StringIO(newline="")
+        writer = csv.writer(text)
+        writer.writerow([as_text(title) for title in self.heading])
+        for row in self.rows:
+            writer.writerow([_csv_cell(cell) for cell in row])
+        return text.getvalue()
 
 
-def _shown(cell: Cell) -> str:
-    if isinstance(cell, str) or not cell:
-        return str(cell or "")
-    return f"{statistics.fmean(cell):.1f}" + (f" ± {statistics.stdev(cell):.1f}" if len(cell) > 1 else "")
+def _with_spread(cell: Cell) -> str:
+    """The cell as text: the mean of its numbers and, if there are several, their standard deviation."""
+    if isinstance(cell, str):
+        return cell
+    if not cell:
+        return ""
+    if len(cell) == 1:
+        return f"{cell[0]:.1f}"
+    return f"{statistics.fmean(cell):.1f} ± {statistics.stdev(cell):.1f}"
 
 
-def _plain(cell: Cell) -> str:
-    return as_text(cell) if isinstance(cell, str) else f"{statistics.fmean(cell):.2f}" if cell else ""
+def _csv_cell(cell: Cell) -> str:
+    """The mean alone, so that a spreadsheet reads a number."""
+    if isinstance(cell, str):
+        return as_text(cell)
+    return f"{statistics.fmean(cell):.2f}" if cell else ""
 
 
-def _escaped(text: str) -> str:
-    return re.sub(r"[\\~^±&%$#_{}]", lambda match: _LATEX.get(match[0], "\\" + match[0]), text)
+def _markdown_escaped(text: str) -> str:
+    return re.sub(r"([\\|<*_`\[])", r"\\\1", text)
+
+
+def _latex_row(cells: list[str]) -> str:
+    return " & ".join(map(_latex_escaped, cells)) + r" \\"
+
+
+def _latex_escaped(text: str) -> str:
+    return re.sub(r"[\\~^±&%$#_{}]", lambda match: _LATEX_COMMANDS.get(match[0], "\\" + match[0]), text)

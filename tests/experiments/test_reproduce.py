@@ -1,11 +1,12 @@
 import json
+import os
 import statistics
 
 import pytest
 
 import audoformer
 from audoformer import InputError
-from audoformer.experiments import paper
+from audoformer.experiments import paper, workspace
 from audoformer.experiments import reproduce as module
 from audoformer.experiments.datasets import find_dataset
 from audoformer.experiments.sweep import sweep
@@ -180,3 +181,133 @@ def test_a_sweep_runs_again_when_its_file_of_shares_changes(tmp_path, source_mod
         (file := tmp_path / "shares.txt").write_text(text)
         sweep(target_images, tmp_path, {"epochs": [1]}, model=source_model, class_shares=file, **QUICK)
     assert len(list((tmp_path / "adapted").iterdir())) == 2
+
+
+@pytest.fixture
+def sweep_runs(tmp_path, source_model, monkeypatch):
+    """Sweeps one point on `tmp_path`/target, and returns how many adaptations that took."""
+    write_images(tmp_path / "target", (4, 4, 4), seed=1, haze=0.6)
+    calls = []
+    monkeypatch.setattr(
+        workspace,
+        "adapt",
+        lambda *arguments, **options: calls.append(audoformer.adapt(*arguments, **options)),
+    )
+
+    def call(target="target", **options):
+        calls.clear()
+        options = QUICK | {"model": source_model, "epochs": 0} | options
+        sweep(tmp_path / target, tmp_path / "out", {"seed": [0]}, **options)
+        return len(calls)
+
+    return call
+
+
+def test_a_run_is_reused_only_for_the_same_images_and_labels(sweep_runs, tmp_path, monkeypatch):
+    assert sweep_runs() == 1
+    os.utime(tmp_path / "target/mug/mug_0.jpg", (0, 0))
+    with monkeypatch.context() as patch:
+        patch.setattr(workspace, "open_model", None)
+        patch.setattr("audoformer.data.checking.read_images", None)
+        assert sweep_runs() == 0
+    (tmp_path / "target/mug/mug_0.jpg").rename(tmp_path / "target/bike/mug_0.jpg")
+    assert sweep_runs() == 1
+    write_images(tmp_path / "target", (5, 5, 5), seed=1, haze=0.6)
+    assert sweep_runs() == 1
+    write_images(tmp_path / "target", (5, 5, 5), seed=2, haze=0.6)
+    assert sweep_runs() == 1
+
+
+def test_a_run_is_not_reused_for_another_label_column(sweep_runs, tmp_path):
+    rows = [f"{file},{file.parent.name},mug" for file in sorted(tmp_path.glob("target/*/*.jpg"))]
+    (tmp_path / "list.csv").write_text("\n".join(["path,first,second", *rows]))
+    assert [sweep_runs("list.csv", label_column=name) for name in ("first", "second", "first")] == [1, 1, 0]
+
+
+def test_a_setting_that_was_left_out_differs_from_its_default(sweep_runs):
+    assert [sweep_runs(), sweep_runs(epochs=None), sweep_runs(train_blocks="all")] == [1, 1, 1]
+
+
+def test_a_run_is_not_reused_once_a_folder_of_labels_has_changed(sweep_runs, tmp_path):
+    labels = write_images(tmp_path / "labels", (1, 1, 1), seed=3)
+    assert [sweep_runs(labels=labels), sweep_runs(labels=labels)] == [1, 0]
+    write_images(labels, (2, 1, 1), seed=3)
+    assert sweep_runs(labels=labels) == 1
+
+
+def name_as_earlier_releases_did(out):
+    for folder in list(out.glob("*/*-*/")):
+        folder.rename(folder.with_name(folder.name.rpartition("-")[0]))
+
+
+@pytest.mark.parametrize("change", ["images", "classes", "swap", "labels"])
+def test_a_run_of_an_earlier_release_is_reused_until_its_data_changes(sweep_runs, tmp_path, change):
+    labels = write_images(tmp_path / "labels", (1, 1, 1), seed=3)
+    assert sweep_runs(labels=labels) == 1
+    name_as_earlier_releases_did(tmp_path / "out")
+    assert sweep_runs(labels=labels) == 0
+
+    mug, bike = tmp_path / "target/mug/mug_0.jpg", tmp_path / "target/bike/bike_0.jpg"
+    if change == "images":
+        mug.unlink()
+    elif change == "classes":
+        mug.rename(bike.with_name("z.jpg"))
+    elif change == "swap":
+        contents = mug.read_bytes(), bike.read_bytes()
+        bike.write_bytes(contents[0])
+        mug.write_bytes(contents[1])
+    else:
+        (labels / "mug/mug_0.jpg").rename(labels / "bike/mug_0.jpg")
+    assert sweep_runs(labels=labels) == 1
+    assert len(list((tmp_path / "out/adapted").iterdir())) == 2
+
+
+def test_a_source_model_of_an_earlier_release_is_reused_until_its_data_changes(reproduce, tmp_path):
+    def count_sources():
+        reproduce("office31", ["amazon", "dslr"], methods=["audoformer"], tasks=["A-D"], epochs=0)
+        return len(list((tmp_path / "out/sources").iterdir()))
+
+    assert count_sources() == 1
+    name_as_earlier_releases_did(tmp_path / "out")
+    assert count_sources() == 1
+    (tmp_path / "root/amazon/mug/mug_0.jpg").unlink()
+    assert count_sources() == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epochs": 0}, "gsfda: --epochs 0 would change nothing"),
+        ({"epochs": 0, "methods": ["audoformer"], "ablations": True}, "im: --epochs 0 would change nothing"),
+        ({"unknown": True, "preset": "paper"}, "audoformer: --unknown needs --pseudo-labels graph"),
+        ({"prompt": "a {}"}, "--prompt has no effect"),
+    ],
+)
+def test_every_method_is_checked_before_any_work(reproduce, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        reproduce("office31", ["amazon", "dslr"], tasks=["A-D"], **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_every_point_is_checked_before_any_work(tmp_path, source_model, target_images):
+    with pytest.raises(InputError, match="--epochs 0 would change nothing"):
+        sweep(target_images, tmp_path / "out", {"epochs": [1, 0]}, model=source_model, method="im", **QUICK)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sweep --model {model} --target {target} --vary seed=0",
+        "reproduce office31 --root {tmp} --tasks A-D --methods audoformer --backbones {vit} --image-size 32",
+    ],
+)
+def test_labels_may_be_repeated(command, tmp_path, source_images, target_images, line):
+    (tmp_path / "amazon").symlink_to(source_images)
+    (tmp_path / "dslr").symlink_to(target_images)
+    write_images(tmp_path / "a", (1, 1, 1), seed=3)
+    write_images(tmp_path / "b", (2, 1, 1), seed=4)
+    status, _, errors = command(line + " --epochs 0 --out {tmp}/out --labels {tmp}/a --labels {tmp}/b")
+    assert status == 0, errors
+    (summary,) = summaries(tmp_path / "out/adapted", "*")
+    assert (summary["images"], summary["scored_images"]) == (37 + 3 + 4, 37)

@@ -10,7 +10,10 @@ from PIL import Image
 import audoformer
 from audoformer import InputError
 from audoformer.data.class_files import read_class_prompts
-from tests.support import CLASSES, QUICK, predictions, weights
+from audoformer.experiments.reproduce import reproduce
+from audoformer.experiments.run_settings import for_adaptation
+from audoformer.experiments.workspace import read_summary
+from tests.support import CLASSES, QUICK, predictions, weights, write_images
 
 
 @pytest.fixture
@@ -123,3 +126,23 @@ def test_a_file_without_usable_names_is_refused(names, text, message):
     names.write_text(text)
     with pytest.raises(InputError, match=message):
         read_class_prompts(str(names))
+
+
+def test_predict_shows_the_prompts(towers, names, target_images, capsys):
+    audoformer.predict(towers, target_images, classes=names, prompt="a sketch of {}", device="cpu")
+    assert "The model is asked 'a sketch of back pack'" in capsys.readouterr().err
+
+
+def test_an_experiment_drops_a_guides_prompt_with_the_guide(towers, tmp_path, backbone):
+    for domain in ("amazon", "dslr"):
+        write_images(tmp_path / domain, (4, 4, 4))
+    settings = QUICK | {"image_size": 32, "train_blocks": 0, "epochs": 1, "source_epochs": 1}
+    settings |= {"guide": towers, "prompt": "a {}", "backbones": [str(backbone)], "tasks": ["A-D"]}
+    reproduce("office31", tmp_path, tmp_path / "out", methods=["audoformer", "gsfda"], **settings)
+    runs = [read_summary(folder)["inputs"] for folder in (tmp_path / "out/adapted").iterdir()]
+    assert {run["method"]: run["prompt"] for run in runs} == {"audoformer": "a {}", "gsfda": None}
+
+
+def test_an_experiment_keeps_the_prompt_of_a_model_that_reads_it(towers):
+    chosen = {"method": "im", "guide": "some/guide", "prompt": "a {}"}
+    assert for_adaptation(chosen, towers) == {"method": "im", "prompt": "a {}"}
