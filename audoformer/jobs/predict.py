@@ -21,6 +21,7 @@ from audoformer.jobs.choosing import choose
 from audoformer.jobs.guidance import RunGuide, guide_of_run
 from audoformer.jobs.machine import check_machine, running
 from audoformer.models.embedding.embed import BatchEncoder
+from audoformer.models.libraries.prompts import describe_prompts
 from audoformer.models.network import AudoFormer
 from audoformer.reporting import Reporter
 from audoformer.runs.destination import Destination
@@ -79,7 +80,8 @@ def predict(
 
     Args:
         model: anything that `adapt` takes. One from `load` is used as it is, if it is on the device.
-        data: the images, which may also be one PIL image or array, or a list of them. Labels are ignored.
+        data: the images, which may also be a PIL image, an array or a file's bytes, or a list of them.
+            Labels are ignored.
         out: a CSV file to write too. It may hold earlier predictions, and nothing else.
         top_k: also give each image a `top`, the `(class, probability)` of so many of the likeliest classes.
         overwrite: if earlier predictions in `out` were edited since, set them aside and go on.
@@ -162,6 +164,8 @@ def open_for_inference(
     network, settings = open_model(model, chosen, device=device)
     for warning in network.warnings:
         reporter.warn(warning)
+    if network.prompts:
+        reporter.say(f"The model is asked {describe_prompts(network.prompts)}")
     return network.to(device), settings, device
 
 
