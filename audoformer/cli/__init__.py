@@ -5,9 +5,9 @@ import signal
 import sys
 
 from audoformer.cli import experiments, reviewing
-from audoformer.cli.allocator import spare_collections, spare_page_faults
+from audoformer.cli.allocator import collect_garbage_rarely, spare_page_faults
 from audoformer.cli.commands import app
-from audoformer.cli.own_flags import with_own_flags
+from audoformer.cli.method_flags import with_method_flags
 from audoformer.errors import InputError, TrainingError
 from audoformer.reporting import printable
 from audoformer.runtime.launch import STOPPING_SIGNALS
@@ -15,9 +15,11 @@ from audoformer.runtime.launch import STOPPING_SIGNALS
 app.add_typer(reviewing.app)
 app.add_typer(experiments.app)
 
+_RESUMABLE_COMMANDS = ("demo", "run", "source", "adapt")
+
 
 class _Stopped(BaseException):
-    """Not a KeyboardInterrupt, which typer would swallow."""
+    """Raised by a signal that stops the command. Typer would swallow a KeyboardInterrupt."""
 
 
 def _stop(*_: object) -> None:
@@ -25,10 +27,14 @@ def _stop(*_: object) -> None:
 
 
 def _with_channels_joined(arguments: list[str]) -> list[str]:
-    """timm's scripts take `--mean 0.5 0.5 0.5`, and typer has no option with a varying number of values."""
+    """Turn `--mean 0.5 0.5 0.5`, as timm's scripts take it, into `--mean 0.5,0.5,0.5`. Likewise `--std`.
+
+    Typer has no option with a varying number of values.
+    """
     joined: list[str] = []
     for word in arguments:
-        if joined[-2:-1] in (["--mean"], ["--std"]) and re.fullmatch(r"[\d.,]+", word):
+        follows_a_value = len(joined) >= 2 and joined[-2] in ("--mean", "--std")
+        if follows_a_value and re.fullmatch(r"[\d.,]+", word):
             joined[-1] += f",{word}"
         else:
             joined.append(word)
@@ -36,26 +42,23 @@ def _with_channels_joined(arguments: list[str]) -> list[str]:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run a command line, by default the process's own, and exit with its status."""
     spare_page_faults()
     if arguments is None:
-        spare_collections()
-    handlers = {number: signal.signal(number, _stop) for number in STOPPING_SIGNALS}
+        collect_garbage_rarely()
+        arguments = sys.argv[1:]
+    arguments = _with_channels_joined(arguments)
+    former_handlers = {number: signal.signal(number, _stop) for number in STOPPING_SIGNALS}
     try:
-        words = _with_channels_joined(sys.argv[1:] if arguments is None else arguments)
-        with_own_flags(app, words)(words, prog_name="audoformer-train")
+        program = with_method_flags(app, arguments)
+        program(arguments, prog_name="audoformer-train")
     except (InputError, TrainingError, OSError) as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except _Stopped:
-        resumable = (sys.argv[1:] if arguments is None else arguments)[0] in (
-            "demo",
-            "run",
-            "source",
-            "adapt",
-        )
-        sys.exit(
-            "Stopped." + (" The same command with --resume goes on from the last checkpoint." * resumable)
-        )
+        if arguments and arguments[0] in _RESUMABLE_COMMANDS:
+            sys.exit("Stopped. The same command with --resume goes on from the last checkpoint.")
+        sys.exit("Stopped.")
     finally:
-        for number, handler in handlers.items():
+        for number, handler in former_handlers.items():
             signal.signal(number, handler)

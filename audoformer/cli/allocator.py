@@ -1,4 +1,4 @@
-"""The command owns its process, so it may tune the allocator and the collector. The library never does."""
+"""Tune malloc and the garbage collector. Only the command does this, since it owns its process."""
 
 import atexit
 import ctypes
@@ -6,19 +6,28 @@ import gc
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The parameters of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def spare_page_faults() -> None:
-    """Torch caches no CPU memory, and glibc hands freed blocks back, so each step faults them in again."""
+    """Make malloc keep freed memory, and torch use huge pages.
+
+    Torch caches no CPU memory and glibc returns large blocks to the system, so every training step would
+    fault its tensors' pages in again.
+    """
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the highest value that glibc accepts
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
-def spare_collections() -> None:
-    """Importing torch and timm makes a million lasting objects, which each full collection would visit."""
+def collect_garbage_rarely() -> None:
+    """Run the collector less often, and not at exit.
+
+    Importing torch and timm makes a million lasting objects, which each full collection would visit.
+    """
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)

@@ -1,4 +1,4 @@
-"""Each command parses, calls the API and prints."""
+"""The main commands. Each one calls a function of the package and prints its result."""
 
 import json
 import sys
@@ -13,18 +13,18 @@ import audoformer
 from audoformer.cli import tables
 from audoformer.cli.help_page import Command, Group
 from audoformer.cli.options import (
-    FROM_THE_MODEL,
-    USUAL,
-    Config,
-    Images,
-    Labelled,
-    Model,
-    Out,
-    Overwrite,
-    ReplaceEdited,
-    Resume,
-    SeveralImages,
-    SeveralLabelled,
+    MODELS_DEFAULTS,
+    USUAL_SETTINGS,
+    ConfigOption,
+    ImagesOption,
+    LabelledDataOption,
+    ModelOption,
+    OutOption,
+    OverwriteOption,
+    RepeatedImagesOption,
+    RepeatedLabelledDataOption,
+    ReplaceEditedOption,
+    ResumeOption,
     path_option,
     with_settings,
 )
@@ -49,83 +49,86 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _options(
+def _program_options(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    pass
+    pass  # Typer takes the options that come before a command from this signature
 
 
 @app.command(cls=Command)
 @with_settings("source", "adapt", defaults=DEMO, without=("classes",))
 def demo(
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write.")] = Path("runs/demo"),
-    config: Config = None,
-    overwrite: Overwrite = False,
-    resume: Resume = False,
+    config: ConfigOption = None,
+    overwrite: OverwriteOption = False,
+    resume: ResumeOption = False,
     **settings: Any,
 ) -> None:
     """Adapt from printed to handwritten digits. Needs no data set and no GPU."""
-    tables.print_run(audoformer.demo(out, config=config, overwrite=overwrite, resume=resume, **settings), out)
+    result = audoformer.demo(out, config=config, overwrite=overwrite, resume=resume, **settings)
+    tables.print_run(result, out)
     tables.say(f"Report: {out / 'report.html'}")
 
 
 @app.command(cls=Command)
-@with_settings("source", "adapt", first=("backbone", "source_epochs", *USUAL), without=("classes",))
+@with_settings("source", "adapt", first=("backbone", "source_epochs", *USUAL_SETTINGS), without=("classes",))
 def run(
-    source: Labelled,
-    target: Images,
-    out: Out,
-    config: Config = None,
-    overwrite: Overwrite = False,
-    resume: Resume = False,
+    source: LabelledDataOption,
+    target: ImagesOption,
+    out: OutOption,
+    config: ConfigOption = None,
+    overwrite: OverwriteOption = False,
+    resume: ResumeOption = False,
     **settings: Any,
 ) -> None:
     """Train on the source, then adapt to the target. Writes RUN/source and RUN/adapted."""
-    tables.print_run(
-        audoformer.run(source, target, out, config=config, overwrite=overwrite, resume=resume, **settings),
-        out,
+    result = audoformer.run(
+        source, target, out, config=config, overwrite=overwrite, resume=resume, **settings
     )
+    tables.print_run(result, out)
 
 
 @app.command(cls=Command)
 @with_settings("source", first=("backbone", "source_epochs", "train_blocks", "device"))
 def source(
-    data: SeveralLabelled,
-    out: Out,
-    config: Config = None,
-    overwrite: Overwrite = False,
-    resume: Resume = False,
+    data: RepeatedLabelledDataOption,
+    out: OutOption,
+    config: ConfigOption = None,
+    overwrite: OverwriteOption = False,
+    resume: ResumeOption = False,
     **settings: Any,
 ) -> None:
     """Train a source model on labelled images."""
-    tables.print_stage(
-        audoformer.train_source(data, out, config=config, overwrite=overwrite, resume=resume, **settings), out
+    summary = audoformer.train_source(
+        data, out, config=config, overwrite=overwrite, resume=resume, **settings
     )
+    tables.print_stage(summary, out)
 
 
 @app.command(cls=Command)
-@with_settings("adapt", first=USUAL, defaults=FROM_THE_MODEL)
+@with_settings("adapt", first=USUAL_SETTINGS, defaults=MODELS_DEFAULTS)
 def adapt(
-    model: Model,
-    data: SeveralImages,
-    out: Out,
-    config: Config = None,
-    overwrite: Overwrite = False,
-    resume: Resume = False,
+    model: ModelOption,
+    data: RepeatedImagesOption,
+    out: OutOption,
+    config: ConfigOption = None,
+    overwrite: OverwriteOption = False,
+    resume: ResumeOption = False,
     **settings: Any,
 ) -> None:
     """Adapt a model to your images. Labels that come with --data only score the result."""
-    tables.print_stage(
-        audoformer.adapt(model, data, out, config=config, overwrite=overwrite, resume=resume, **settings), out
+    summary = audoformer.adapt(
+        model, data, out, config=config, overwrite=overwrite, resume=resume, **settings
     )
+    tables.print_stage(summary, out)
 
 
 @app.command(cls=Command)
-@with_settings("predict", defaults=FROM_THE_MODEL)
+@with_settings("predict", defaults=MODELS_DEFAULTS)
 @in_every_process()
 def evaluate(
-    model: Model,
-    data: SeveralLabelled,
+    model: ModelOption,
+    data: RepeatedLabelledDataOption,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     **settings: Any,
 ) -> None:
@@ -138,14 +141,14 @@ def evaluate(
 
 
 @app.command(cls=Command)
-@with_settings("predict", defaults=FROM_THE_MODEL)
+@with_settings("predict", defaults=MODELS_DEFAULTS)
 @in_every_process()
 def predict(
-    model: Model,
-    data: SeveralImages,
+    model: ModelOption,
+    data: RepeatedImagesOption,
     out: Annotated[Path, path_option("FILE.csv", "The file to write.")],
     top_k: Annotated[int | None, typer.Option(metavar="N", help="Also give the N likeliest classes.")] = None,
-    overwrite: ReplaceEdited = False,
+    overwrite: ReplaceEditedOption = False,
     **settings: Any,
 ) -> None:
     """Write a class and a confidence for every image."""
@@ -158,7 +161,7 @@ def predict(
 @in_every_process()
 def monitor(
     model: Annotated[Path, path_option("RUN", "The --out folder of a finished run.")],
-    data: SeveralImages,
+    data: RepeatedImagesOption,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     fail_on_drift: Annotated[
         bool, typer.Option("--fail-on-drift", help="Exit with status 3 on drift, for a scheduled job.")
@@ -166,19 +169,19 @@ def monitor(
     **settings: Any,
 ) -> None:
     """Say whether new images still look like those of a run."""
-    found = audoformer.monitor(model, data, **settings)
+    result = audoformer.monitor(model, data, **settings)
     if as_json:
-        tables.say(json.dumps(asdict(found)))
+        tables.say(json.dumps(asdict(result)))
     else:
-        tables.print_drift(found)
-    if fail_on_drift and found.drift:
+        tables.print_drift(result)
+    if fail_on_drift and result.drift:
         raise typer.Exit(3)
 
 
 @app.command(cls=Command)
-@with_settings("open", defaults=FROM_THE_MODEL)
+@with_settings("open", defaults=MODELS_DEFAULTS)
 def export(
-    model: Model,
+    model: ModelOption,
     out: Annotated[
         Path,
         path_option(
@@ -199,6 +202,6 @@ def doctor(
 ) -> None:
     """Say which back ends will run on this machine, and why the others will not."""
     print("Running a small case on each back end...", file=sys.stderr)
-    from audoformer.cli.doctor import diagnose
+    from audoformer.cli.doctor import diagnose  # it imports torch, which --help does without
 
     tables.print_diagnosis(diagnose(device))

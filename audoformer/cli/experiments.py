@@ -1,4 +1,4 @@
-"""The commands for the paper's experiments."""
+"""The commands for the paper's experiments. Each imports its work late, so that --help needs no torch."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,10 +9,10 @@ import yaml
 from audoformer.cli import tables
 from audoformer.cli.help_page import Command
 from audoformer.cli.options import (
-    FROM_THE_MODEL,
-    Config,
-    Labelled,
-    ReplaceEdited,
+    MODELS_DEFAULTS,
+    ConfigOption,
+    LabelledDataOption,
+    ReplaceEditedOption,
     data_option,
     path_option,
     with_settings,
@@ -20,12 +20,15 @@ from audoformer.cli.options import (
 from audoformer.errors import InputError
 
 app = typer.Typer()
-PANEL = "Experiments"
+_SECTION = "Experiments"
 
-Folder = Annotated[Path, path_option("DIR", "Where runs and tables go. Finished runs in it are reused.")]
+_OutFolderOption = Annotated[
+    Path, path_option("DIR", "Where runs and tables go. Finished runs in it are reused.")
+]
 
 
-def _commas(text: str) -> Any:
+def _list_option(text: str) -> Any:
+    """An option whose values are separated by commas."""
     return typer.Option(metavar="A,B", help=text)
 
 
@@ -33,35 +36,59 @@ def _split(values: str) -> list[Any]:
     return [value.strip() for value in values.split(",") if value.strip()]
 
 
-@app.command(cls=Command, rich_help_panel=PANEL)
+def _axes(texts: list[str]) -> dict[str, list[Any]]:
+    """The settings and their values, from each `--vary NAME=A,B`. Values are read as in a config file."""
+    axes: dict[str, list[Any]] = {}
+    for text in texts:
+        name, _, listed = text.partition("=")
+        try:
+            values = [yaml.safe_load(value) for value in _split(listed)]
+        except yaml.YAMLError:
+            values = []
+        if not values:
+            raise InputError(f"--vary takes a setting and its values, such as alpha=0,0.3; not '{text}'.")
+        setting = name.strip(" -").replace("-", "_")
+        axes.setdefault(setting, []).extend(values)
+    return axes
+
+
+@app.command(cls=Command, rich_help_panel=_SECTION)
 @with_settings("source", "adapt", without=("backbone", "method", "seed", "adm", "classes"))
 def reproduce(
     dataset: Annotated[str, typer.Argument(metavar="DATASET", help="office31, office-home or visda-c.")],
     root: Annotated[Path, path_option("DIR", "The folder that holds the data set's domains.")],
-    out: Folder,
-    methods: Annotated[str, _commas("Any that --method takes on `adapt`.")] = "gsfda,shot++,audoformer",
-    backbones: Annotated[str, _commas("vit-b, deit-b, or anything that --backbone takes.")] = "vit-b",
-    seeds: Annotated[str, _commas("One run for each.")] = "0",
-    tasks: Annotated[str, _commas("Such as A-W. By default, all.")] = "",
+    out: _OutFolderOption,
+    methods: Annotated[str, _list_option("Any that --method takes on `adapt`.")] = "gsfda,shot++,audoformer",
+    backbones: Annotated[str, _list_option("vit-b, deit-b, or anything that --backbone takes.")] = "vit-b",
+    seeds: Annotated[str, _list_option("One run for each.")] = "0",
+    tasks: Annotated[str, _list_option("Such as A-W. By default, all.")] = "",
     ablations: Annotated[bool, typer.Option("--ablations", help="Also run Tables 4 and 5.")] = False,
-    config: Config = None,
+    config: ConfigOption = None,
     **settings: Any,
 ) -> None:
     """Run a data set's tasks, and write the paper's tables with its figures beside ours."""
     from audoformer.experiments.reproduce import reproduce
 
-    lists = {"methods": methods, "backbones": backbones, "seeds": seeds, "tasks": tasks}
-    settings |= {name: _split(values) for name, values in lists.items()}
-    tables.print_experiment(
-        reproduce(dataset, root, out, ablations=ablations, config=config, **settings).values(), out
+    results = reproduce(
+        dataset,
+        root,
+        out,
+        methods=_split(methods),
+        backbones=_split(backbones),
+        seeds=_split(seeds),
+        tasks=_split(tasks),
+        ablations=ablations,
+        config=config,
+        **settings,
     )
+    tables.print_experiment(results.values(), out)
 
 
-@app.command(cls=Command, rich_help_panel=PANEL)
+@app.command(cls=Command, rich_help_panel=_SECTION)
 @with_settings("source", "adapt")
 def sweep(
-    target: Labelled,
-    out: Folder,
+    target: LabelledDataOption,
+    out: _OutFolderOption,
     model: Annotated[Path | None, path_option("RUN", "The model to adapt.")] = None,
     source: Annotated[Path | None, path_option("DATA", "Or labelled images to train the models on.")] = None,
     vary: Annotated[
@@ -71,29 +98,19 @@ def sweep(
             help="A setting and its values; repeat for a grid. By default, alpha and beta.",
         ),
     ] = None,
-    config: Config = None,
+    config: ConfigOption = None,
     **settings: Any,
 ) -> None:
     """Adapt at every point of a grid of settings, and draw the accuracy."""
     from audoformer.experiments.sweep import FIGURE_6, sweep
 
-    axes: dict[str, list[Any]] = {}
-    for axis in vary or ():
-        name, _, values = axis.partition("=")
-        try:
-            axes.setdefault(name.strip(" -").replace("-", "_"), []).extend(
-                map(yaml.safe_load, _split(values))
-            )
-        except yaml.YAMLError:
-            values = ""
-        if not _split(values):
-            raise InputError(f"--vary takes a setting and its values, such as alpha=0,0.3; not '{axis}'.")
-    table = sweep(target, out, axes or FIGURE_6, model=model, source=source, config=config, **settings)
+    axes = _axes(vary) if vary else FIGURE_6
+    table = sweep(target, out, axes, model=model, source=source, config=config, **settings)
     tables.print_experiment([table], out)
 
 
-@app.command(cls=Command, rich_help_panel=PANEL)
-@with_settings("predict", defaults=FROM_THE_MODEL)
+@app.command(cls=Command, rich_help_panel=_SECTION)
+@with_settings("predict", defaults=MODELS_DEFAULTS)
 def figure(
     kind: Annotated[str, typer.Argument(metavar="KIND", help="grad-cam, tsne or attention.")],
     model: Annotated[list[Path], path_option("RUN", "A run; repeat it to compare runs side by side.")],
@@ -104,7 +121,7 @@ def figure(
         int | None,
         typer.Option(metavar="N", help="Images to show: 4 for grad-cam, 3 for attention, 3,000 for tsne."),
     ] = None,
-    overwrite: ReplaceEdited = False,
+    overwrite: ReplaceEditedOption = False,
     **settings: Any,
 ) -> None:
     """Draw where models look, or how their features lie."""

@@ -33,7 +33,8 @@ def review(
     browser: Annotated[bool, typer.Option(help="Open the page in the default browser.")] = True,
 ) -> None:
     """Label images in a local page: first to see whether adaptation helped, then to teach the model."""
-    for number in STOPPING_SIGNALS:  # stopping is this command's usual end
+    # Ctrl-C is the usual way to end a review, so it must not count as a failure.
+    for number in STOPPING_SIGNALS:
         signal.signal(number, signal.default_int_handler)
     audoformer.review(run, port=port, browser=browser)
 
@@ -46,6 +47,9 @@ def check(
 ) -> None:
     """Say whether adaptation helped, from the labels in RUN/review.csv."""
     result = audoformer.check(run, more=more)
-    tables.say(json.dumps(asdict(result)) if as_json else str(result))
-    if result.verdict == "undecided" and result.labelled and not (as_json or more):
+    if as_json:
+        tables.say(json.dumps(asdict(result)))
+        return
+    tables.say(str(result))
+    if result.verdict == "undecided" and result.labelled and not more:
         tables.say(f"If review.csv has no empty rows left, --more {result.labels_needed} adds them.")

@@ -15,7 +15,7 @@ from audoformer.reports.wording import estimate_sentence, outcome_sentences
 from audoformer.runtime.launch import is_writer
 
 if TYPE_CHECKING:
-    from audoformer.cli.doctor import Finding
+    from audoformer.cli.doctor import BackendStatus
     from audoformer.experiments.tables import Table as Results
     from audoformer.jobs.both_stages import RunSummary
     from audoformer.jobs.monitor import Drift
@@ -114,7 +114,7 @@ def print_experiment(results: "Iterable[Results]", out: Path) -> None:
     say(f"Tables: {out}")
 
 
-def print_diagnosis(findings: "list[Finding]") -> None:
+def print_diagnosis(findings: "list[BackendStatus]") -> None:
     table = Table("part", "back end", "status", "why", box=box.SIMPLE)
     for finding in findings:
         table.add_row(*finding)
