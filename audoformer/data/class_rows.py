@@ -75,7 +75,8 @@ def _table_under_heading(lines: list[Line], is_csv: bool, classes: Sequence[str]
     if len(lines) < 2:
         return None
     headings = lines[0].cells
-    # With no model to ask, `old: worn` in a plain file is a class and its new name.
+    # Without a model's classes to compare with, a first line such as `old: worn` may be a class and its new
+    # name, although `old` is a known heading. So in a plain file, every cell has to be a known heading.
     if classes is None and not is_csv and not all(map(_is_known_heading, headings)):
         return None
     table = Table.from_lines(headings, lines[1:])
@@ -135,34 +136,53 @@ def _starts_with_heading(lines: list[Line], finder: ClassFinder) -> bool:
 def _rows_of_table(table: Table, classes: Sequence[str] | None, has_shares: bool) -> list[ClassRow]:
     """The rows of a table with headings, from its column of classes and its column of values."""
     columns = {heading: cells for heading, cells in table.columns.items() if any(cells)}
-    value_heading = _SHARE_HEADING if has_shares else _NEW_NAME_HEADING
-    headed = [heading for heading in columns if value_heading.fullmatch(class_key(heading))][:1]
-    if len(columns) == len(headed):
+    pattern = _SHARE_HEADING if has_shares else _NEW_NAME_HEADING
+    value_heading = next((heading for heading in columns if pattern.fullmatch(class_key(heading))), None)
+    others = {heading: cells for heading, cells in columns.items() if heading != value_heading}
+    if not others:
         raise InputError("it has no column of classes.")
-    others = {heading: cells for heading, cells in columns.items() if heading not in headed}
-    names = columns.pop(_class_column(others, _finder_for(table, classes)))
+    names = others.pop(_class_column(others, _finder_for(table, classes)))
 
-    # Without a known heading, shares are the one column of amounts, and new names the one column of words.
-    candidates = headed or [
-        heading
-        for heading, cells in columns.items()
-        if not _is_id_or_remark(heading) and any(map(_AMOUNT.fullmatch, cells)) == has_shares
-    ]
-    if len(candidates) > 1:
-        wanted = "share" if has_shares else "new name"
-        raise InputError(f"of {some_of(candidates)}, head the right one `{wanted}`.")
-    values = columns[candidates[0]] if candidates else [""] * len(table)
+    if value_heading is None:
+        value_heading = _value_column_by_content(others, has_shares)
+    values = [""] * len(table) if value_heading is None else columns[value_heading]
     return list(map(ClassRow, table.line_numbers, names, values))
 
 
+def _value_column_by_content(columns: dict[str, list[str]], has_shares: bool) -> str | None:
+    """The heading of the one column of numbers, for shares, or of the one column of words, for new names."""
+    of_numbers = []
+    of_words = []
+    for heading, cells in columns.items():
+        if _is_id_or_remark(heading):
+            continue
+        if any(map(_AMOUNT.fullmatch, cells)):
+            of_numbers.append(heading)
+        else:
+            of_words.append(heading)
+
+    candidates = of_numbers if has_shares else of_words
+    if len(candidates) > 1:
+        wanted = "share" if has_shares else "new name"
+        raise InputError(
+            f"several columns could hold the {wanted}s: {some_of(candidates)}. "
+            f"Rename the one to use to `{wanted}`."
+        )
+    return candidates[0] if candidates else None
+
+
 def _class_column(columns: dict[str, list[str]], finder: ClassFinder) -> str:
-    """Of the columns in which some cell is a class: the one headed so, else one of names, else the first."""
+    """The heading of the column of classes.
+
+    Among the columns in which some cell is a class, it prefers a heading such as `class`, and then names to
+    numbers. If there is no such column, it is the first.
+    """
     with_classes = [heading for heading, cells in columns.items() if any(map(finder.matches_or_index, cells))]
 
     def preference(heading: str) -> tuple[bool, bool]:
         key = class_key(heading)
-        is_headed = bool(_CLASS_HEADING.fullmatch(key) or _OLD_NAME_HEADING.fullmatch(key))
-        return is_headed, finder.names_most_of(columns[heading])
+        has_class_heading = bool(_CLASS_HEADING.fullmatch(key) or _OLD_NAME_HEADING.fullmatch(key))
+        return has_class_heading, finder.names_most_of(columns[heading])
 
     return max(with_classes, key=preference, default=next(iter(columns)))
 

@@ -166,7 +166,7 @@ def _from_floats(image: Tensor, preprocessing: Preprocessing) -> Image.Image:
 
 def _with_margin(crop: np.ndarray, preprocessing: Preprocessing) -> Image.Image:
     """A picture that needs no resizing, and whose centre crop is exactly `crop`."""
-    before = preprocessing.crop_start(preprocessing.side)
+    before = preprocessing.centre_crop_offset(preprocessing.side)
     after = preprocessing.margin - before
     padded = np.pad(crop, [(before, after), (before, after), (0, 0)], "reflect")
     return Image.fromarray(padded.repeat(3 // len(preprocessing.mean), axis=2))

@@ -165,8 +165,8 @@ class Preprocessing:
         if len(self.mean) == 1:
             image = image.convert("L")
         image = image.resize((new_width, new_height), resample)
-        left = self.cut_start(new_width)
-        top = self.cut_start(new_height)
+        left = self.square_offset(new_width)
+        top = self.square_offset(new_height)
         return np.array(image.crop((left, top, left + self.side, top + self.side)).convert("RGB"))
 
     def resized_lengths(self, width: int, height: int) -> tuple[int, int]:
@@ -175,12 +175,15 @@ class Preprocessing:
             return self.side, self.side
         return self.side * width // min(width, height), self.side * height // min(width, height)
 
-    def cut_start(self, length: int) -> int:
-        """Where the `side` pixels that are kept start, along a resized side of this `length`."""
-        return self.crop_start(length) - self.margin // 2
+    def square_offset(self, length: int) -> int:
+        """Where the square of `side` pixels starts, along a resized picture's side of this `length`.
 
-    def crop_start(self, length: int) -> int:
-        """Where the centre crop starts, along a resized side of this `length`."""
+        That square is what `resized` keeps. It is the model's centre crop with the margin around it.
+        """
+        return self.centre_crop_offset(length) - self.margin // 2
+
+    def centre_crop_offset(self, length: int) -> int:
+        """Where the model's crop of `image_size` pixels starts, along a resized side of this `length`."""
         spare = length - self.image_size
         return round(spare / 2) if self.round_crop else spare // 2
 

@@ -163,7 +163,7 @@ def test_names_whose_numbers_give_another_order_are_refused(tmp_path, text):
 
 
 def test_shares_under_several_unknown_headings_are_refused(tmp_path):
-    with pytest.raises(InputError, match="train, test, head the right one `share`"):
+    with pytest.raises(InputError, match=r"train, test\. Rename the one to use to `share`"):
         read_shares(written(tmp_path, "s.csv", "class,train,test\nmug,3,1\nlaptop,1,3"), CLASSES)
 
 

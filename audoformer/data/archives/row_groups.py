@@ -26,7 +26,8 @@ NO_BYTES = (
 
 _KEPT_BYTES = 2**27
 _KEPT_IMAGES = 3 * 1024
-# A small group is a fraction of what is kept, by both measures. Otherwise reading it would push out itself.
+# A group above either limit is large. A small group is read whole into the cache of recent images, so these
+# limits are well below the cache's, or the group's last rows would evict its first.
 _LARGE_GROUP_BYTES = 2**25
 _LARGE_GROUP_ROWS = 256
 _STARTS_BEFORE_COPYING = 2
@@ -51,15 +52,16 @@ class RowGroup(NamedTuple):
 
 
 _Key = tuple[Path, RowGroup]
-_Value = bytes | str
-"""An image, or the reason why the row has none."""
-_Stream = Iterator[_Value]
+_Problem = str
+"""Why a row has no image. It is kept in the image's place, and raised only if that row is asked for."""
+_ImageOrProblem = bytes | _Problem
+_Stream = Iterator[_ImageOrProblem]
 
 
 def read(archive: Path, group: RowGroup, row: int) -> bytes:
     """The image in a row, which is counted from the start of its group."""
     value = _reader.value((archive, group), row)
-    if isinstance(value, str):
+    if isinstance(value, _Problem):
         raise InputError(value)
     return value
 
@@ -80,7 +82,7 @@ def _metadata(archive: Path, changed_at: int) -> Any:
     return opened(archive).metadata
 
 
-def _values(archive: Path, group: RowGroup) -> Iterator[_Value]:
+def _values(archive: Path, group: RowGroup) -> Iterator[_ImageOrProblem]:
     """One pass over a group. It gives a value for every row, even if the file is damaged."""
     count = 0
     try:
@@ -96,7 +98,7 @@ def _values(archive: Path, group: RowGroup) -> Iterator[_Value]:
         yield problem
 
 
-def _value_of(cell: dict[str, bytes | None] | bytes | None) -> _Value:
+def _value_of(cell: dict[str, bytes | None] | bytes | None) -> _ImageOrProblem:
     content = cell["bytes"] if isinstance(cell, dict) else cell
     if not content:
         return NO_BYTES
@@ -108,14 +110,14 @@ class _RecentImages:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._values: OrderedDict[tuple[_Key, int], _Value] = OrderedDict()
+        self._values: OrderedDict[tuple[_Key, int], _ImageOrProblem] = OrderedDict()
         self._bytes = 0
 
-    def get(self, key: _Key, row: int) -> _Value | None:
+    def get(self, key: _Key, row: int) -> _ImageOrProblem | None:
         with self._lock:
             return self._values.get((key, row))
 
-    def add(self, key: _Key, row: int, value: _Value) -> None:
+    def add(self, key: _Key, row: int, value: _ImageOrProblem) -> None:
         with self._lock:
             self._bytes -= len(self._values.pop((key, row), b""))
             self._values[key, row] = value
@@ -130,19 +132,20 @@ class _Copies:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._places: dict[_Key, list[tuple[int, int] | str]] = {}  # a row's offset and size, or its problem
+        # For each row, the image's offset and size in the file, or the row's problem.
+        self._places: dict[_Key, list[tuple[int, int] | _Problem]] = {}
 
     def __contains__(self, key: _Key) -> bool:
         return key in self._places
 
     def add(self, key: _Key) -> None:
         self._places[key] = [
-            value if isinstance(value, str) else self._append(value) for value in _values(*key)
+            value if isinstance(value, _Problem) else self._append(value) for value in _values(*key)
         ]
 
-    def get(self, key: _Key, row: int) -> _Value:
+    def get(self, key: _Key, row: int) -> _ImageOrProblem:
         place = self._places[key][row]
-        if isinstance(place, str):
+        if isinstance(place, _Problem):
             return place
         offset, size = place
         with self._lock:
@@ -175,6 +178,7 @@ class _Reader:
     """All that a process remembers of Parquet files. Its threads can read different groups at once."""
 
     def __init__(self) -> None:
+        # Lock striping: a group takes the lock that its hash picks, so the number of locks is fixed.
         self._group_locks = [threading.Lock() for _ in range(_GROUP_LOCKS)]
         self._recent = _RecentImages()
         self._copies = _Copies()
@@ -182,7 +186,7 @@ class _Reader:
         self._streams_lock = threading.Lock()
         self._streams: OrderedDict[_Key, tuple[int, _Stream]] = OrderedDict()  # each with its next row
 
-    def value(self, key: _Key, row: int) -> _Value:
+    def value(self, key: _Key, row: int) -> _ImageOrProblem:
         with self._group_locks[hash(key) % _GROUP_LOCKS]:
             recent = self._recent.get(key, row)
             if recent is not None:
@@ -190,15 +194,15 @@ class _Reader:
             _, group = key
             return self._from_large_group(key, row) if group.is_large else self._from_small_group(key, row)
 
-    def _from_small_group(self, key: _Key, row: int) -> _Value:
-        wanted: _Value = ""
+    def _from_small_group(self, key: _Key, row: int) -> _ImageOrProblem:
+        wanted: _ImageOrProblem = ""
         for position, value in enumerate(_values(*key)):
             self._recent.add(key, position, value)
             if position == row:
                 wanted = value
         return wanted
 
-    def _from_large_group(self, key: _Key, row: int) -> _Value:
+    def _from_large_group(self, key: _Key, row: int) -> _ImageOrProblem:
         if key in self._copies:
             return self._copies.get(key, row)
         with self._streams_lock:

@@ -35,8 +35,9 @@ def scan(archive: Path, label_column: str | None) -> Index:
         index.add(member)
         if member.name and not is_image_name(member.name):
             other_files.append(member)
-    was_cut = any(not lost.name for lost in index.lost)
-    webdataset.read_samples(index, other_files, label_column, was_cut)
+    # A lost member without a name stands for the rest of the archive.
+    is_truncated = any(not lost.name for lost in index.lost)
+    webdataset.read_samples(index, other_files, label_column, is_truncated)
     return index
 
 

@@ -19,7 +19,7 @@ _LONGEST_CELL = 1000  # no label is longer, and a JSON file may hold a whole out
 _MASK_WORDS = "seg|segmentation|masks?|depth|normals?|labels?|gt|target|output|annotation|thumb|thumbnail"
 _MASK_FIELD = re.compile(rf"\.(\w+_)?({_MASK_WORDS})(_\w+|\d+)?\.\w+")
 _WORD_FIELD = re.compile(r"\.[a-z][a-z_]*\d?\.\w+")
-_PHOTO_FIELD = re.compile(r"(\.(image|img|input|rgb|colou?r|photo))?\.\w+")
+_MAIN_IMAGE_FIELD = re.compile(r"(\.(image|img|input|rgb|colou?r|photo))?\.\w+")
 _JPEG_FIELD = re.compile(r".*\.jpe?g")
 
 
@@ -30,20 +30,23 @@ class _Sample:
 
 
 def read_samples(
-    index: Index, other_files: list[NamedMember], label_column: str | None, was_cut: bool
+    index: Index, other_files: list[NamedMember], label_column: str | None, is_truncated: bool
 ) -> None:
-    """Set the samples' masks aside, and fill the index's table from their label files."""
+    """Set the samples' masks aside, and fill the index's table from their label files.
+
+    If the tar `is_truncated`, its last sample may have lost its label, and is then reported as a bad image.
+    """
     records: dict[str, dict[str, str]] = {}  # by the name of a sample's image
-    unclear = []
+    ambiguous = []
     for key, sample in _samples(index.images, other_files):
-        photos = _photos_of(key, sample)
-        if len(photos) > 1:
-            unclear.append(photos)
+        main_images = _main_images(key, sample)
+        if len(main_images) > 1:
+            ambiguous.append(main_images)
         record = _record_of(key, sample, label_column, index)
-        for photo in photos:
-            records[photo.name] = record
-    if unclear:
-        names = some_of([photo.name for photo in unclear[0]], 3)
+        for image in main_images:
+            records[image.name] = record
+    if ambiguous:
+        names = some_of([image.name for image in ambiguous[0]], 3)
         index.warnings.append(f"some samples have several images, and each counts, as {names} do")
 
     index.masks = [image for image in index.images if image.name not in records]
@@ -55,7 +58,7 @@ def read_samples(
     if label_column is None and len(cls_columns) == 1:  # `.output.cls` is as good as `.cls`
         table.columns[CLS_FILES] = table.columns.pop(cls_columns[0])
 
-    if was_cut and table.columns and not records[index.images[-1].name]:
+    if is_truncated and table.columns and not records[index.images[-1].name]:
         index.lost.append(replace(index.images.pop(), problem="the archive ends before its label"))
         table = table.take(range(len(index.images)))
     index.table = table
@@ -70,14 +73,15 @@ def _samples(images: list[NamedMember], other_files: list[NamedMember]) -> list[
         if _key(file) in by_key:
             by_key[_key(file)].other_files.append(file)
 
-    # A field that most samples have, such as `.sketch.png`, is a role and not a part of a name.
+    # A word that follows the key in most samples, as in `0.sketch.png` and `1.sketch.png`, names a field.
+    # One that does not, as in `my.cat.png`, is only a part of a file's name.
     counts = Counter(_field(key, image) for key, sample in by_key.items() for image in sample.images)
-    roles = {name for name, count in counts.items() if count > max(len(by_key) / 2, 1)}
-    roles = set(filter(_WORD_FIELD.fullmatch, roles))
+    half = max(len(by_key) / 2, 1)
+    common_fields = {name for name, count in counts.items() if count > half and _WORD_FIELD.fullmatch(name)}
 
     samples = []
     for key, sample in by_key.items():
-        if _is_one_sample(key, sample, roles):
+        if _is_one_sample(key, sample, common_fields):
             samples.append((key, sample))
             continue
         files_by_stem = defaultdict(list)
@@ -87,30 +91,36 @@ def _samples(images: list[NamedMember], other_files: list[NamedMember]) -> list[
     return samples
 
 
-def _is_one_sample(key: str, sample: _Sample, roles: set[str]) -> bool:
-    """Whether files that share a key belong together, as their roles or a common label file show.
-
-    In an ordinary tar, `cat.1.jpg` and `cat.2.jpg` do not, and each may have its own `cat.1.cls`.
-    """
+def _is_one_sample(key: str, sample: _Sample, common_fields: set[str]) -> bool:
+    """Whether files that share a key are one sample, and not separate images with a dot in their names."""
     fields = [_field(key, image) for image in sample.images]
     if any(map(_MASK_FIELD.fullmatch, fields)):
-        return True
-    longer_stems = {_stem(image) for image in sample.images} - {key}
+        return True  # `0.jpg` and `0.seg.png`
+
     label_files = [file for file in sample.other_files if file.name.lower().endswith(_LABEL_SUFFIXES)]
-    has_role = not roles.isdisjoint(fields)
-    if any(_stem(file) in longer_stems for file in label_files):
-        return has_role and len(sample.images) == 1
-    return has_role or len(sample.images) == 1 or bool(label_files)
+    dotted_stems = {_stem(image) for image in sample.images} - {key}
+    has_common_field = not common_fields.isdisjoint(fields)
+    has_one_image = len(sample.images) == 1
+    if any(_stem(file) in dotted_stems for file in label_files):
+        # `0.input.jpg` and `0.input.cls` are one sample. `cat.1.jpg` and `cat.1.cls` go by their whole stem.
+        return has_common_field and has_one_image
+    if has_common_field:
+        return True  # `0.left.jpg` and `0.right.jpg`
+    if label_files:
+        return True  # `0.1.jpg` and `0.2.jpg`, which share `0.cls`
+    return has_one_image  # `cat.1.jpg` and `cat.2.jpg` are two samples
 
 
-def _photos_of(key: str, sample: _Sample) -> list[NamedMember]:
+def _main_images(key: str, sample: _Sample) -> list[NamedMember]:
     """The sample's image to classify. There are several only if their fields do not tell them apart."""
-    photos = [
-        image for image in sample.images if not _MASK_FIELD.fullmatch(_field(key, image))
-    ] or sample.images
-    for preferred in (_PHOTO_FIELD, _JPEG_FIELD):
-        photos = [image for image in photos if preferred.fullmatch(_field(key, image))] or photos
-    return photos
+    images = [image for image in sample.images if not _MASK_FIELD.fullmatch(_field(key, image))]
+    if not images:
+        images = sample.images
+    for pattern in (_MAIN_IMAGE_FIELD, _JPEG_FIELD):
+        preferred = [image for image in images if pattern.fullmatch(_field(key, image))]
+        if preferred:
+            images = preferred
+    return images
 
 
 def _record_of(key: str, sample: _Sample, label_column: str | None, index: Index) -> dict[str, str]:

@@ -105,7 +105,9 @@ class Dali:
                 new_width, new_height = preprocessing.resized_lengths(width, height)
                 narrowed.append((height, new_width))
                 resized.append((new_height, new_width))
-                corners.append((preprocessing.cut_start(new_height), preprocessing.cut_start(new_width)))
+                corners.append(
+                    (preprocessing.square_offset(new_height), preprocessing.square_offset(new_width))
+                )
             inputs[f"narrowed{index}"] = np.array(narrowed, np.float32)
             inputs[f"resized{index}"] = np.array(resized, np.float32)
             inputs[f"corner{index}"] = np.array(corners, np.int32)

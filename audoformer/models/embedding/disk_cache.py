@@ -1,10 +1,11 @@
 """What a backbone has computed for each image, kept on the disk: its embedding, or a cached view.
 
-Each pass appends to a file of its own, so a kill loses no finished batch and runs need no lock. Nothing
-depends on the files: a row that is missing or damaged is computed again.
+Each pass appends to a file of its own, so a kill loses no finished batch and runs need no lock. The files
+are safe to delete: a row that is missing or damaged is computed again.
 
-A file starts with its own name, which shows that we wrote it, and the outputs in the model's fingerprint.
-Rows of one size follow, each with a key, the values and a checksum.
+A file starts with its own name, which shows that we wrote it. Next come the backbone's outputs for the
+fingerprint's probe images, which tell apart two models with the same weights but different code. Rows of one
+size follow, each with a key, the values and a checksum.
 """
 
 import hashlib
@@ -31,18 +32,18 @@ _LIBRARIES = ("torch", "timm", "torchvision", "transformers", "pillow")
 _SUFFIX = ".embeddings"
 _MOST_BYTES = 2**31
 _WORTH_MAPPING = 2**24  # a mapping holds a file descriptor, and small files can be thousands
-_KEPT_SECONDS = 24 * 3600  # whatever their size, for a pass that is to be resumed
+_MIN_AGE_TO_PRUNE = 24 * 3600  # seconds
 
 
 class DiskCache:
     """Arrays of one shape, by keys of 32 bytes."""
 
     def __init__(
-        self, folder: Path, name: str, outputs: list[float], shape: tuple[int, ...], reporter: Reporter
+        self, folder: Path, name: str, probe_outputs: list[float], shape: tuple[int, ...], reporter: Reporter
     ) -> None:
-        """It reads the files that have this `name`, and whose fingerprint's `outputs` agree with these."""
+        """It reads the files that have this `name`, and whose probe outputs agree with these."""
         self.folder = folder
-        self._outputs = outputs
+        self._probe_outputs = probe_outputs
         self._row_type = np.dtype([("key", "V32"), ("values", "<f4", shape), ("checksum", "<u4")])
         self._reporter = reporter
         self._new_file: Path | None = folder / f"{name}-{secrets.token_hex(8)}{_SUFFIX}"
@@ -76,17 +77,17 @@ class DiskCache:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             with open(file, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
                 if stream.tell() == 0:
-                    stream.write(file.name.encode() + np.array(self._outputs, "<f8").tobytes())
+                    stream.write(file.name.encode() + np.array(self._probe_outputs, "<f8").tobytes())
                 stream.write(rows[is_finite].tobytes())
         except OSError as error:
             self._new_file = None
             self._reporter.say(f"Cannot keep a cache in {self.folder}: {error.strerror}.")
 
     def _open(self, file: Path) -> None:
-        outputs = np.fromfile(file, "<f8", len(self._outputs), offset=len(file.name))
-        if not outputs_agree(self._outputs, outputs.tolist()):
+        stored_outputs = np.fromfile(file, "<f8", len(self._probe_outputs), offset=len(file.name))
+        if not outputs_agree(self._probe_outputs, stored_outputs.tolist()):
             return
-        start = len(file.name) + outputs.nbytes
+        start = len(file.name) + stored_outputs.nbytes
         size = file.stat().st_size
         count = (size - start) // self._row_type.itemsize
         if size > _WORTH_MAPPING:
@@ -130,12 +131,15 @@ def _checksum(row: np.ndarray | np.void) -> int:
 
 
 def _prune(folder: Path) -> None:
-    """Delete our oldest files from a folder that is too full."""
+    """Delete our oldest files, until the rest fit in `_MOST_BYTES`.
+
+    A file that is less than a day old always stays, however large it is, since its pass may yet be resumed.
+    """
     total = 0
     for file in sorted(folder.glob(f"*{_SUFFIX}"), key=os.path.getmtime, reverse=True):
         status = file.stat()
         total += status.st_size
-        if total > _MOST_BYTES and status.st_mtime < time.time() - _KEPT_SECONDS:
+        if total > _MOST_BYTES and status.st_mtime < time.time() - _MIN_AGE_TO_PRUNE:
             with file.open("rb") as content:
                 is_ours = content.read(len(file.name)) == file.name.encode()
             if is_ours:

@@ -8,14 +8,17 @@ from pathlib import Path
 from audoformer.errors import InputError
 from audoformer.models.libraries.model_files import ModelFiles
 
-_ORIGINAL = "Give the PyTorch model that it was made from."
-_CONVERTED = "Only PyTorch models can be adapted: load its weights into a module, and give that in Python."
+_ADVICE_FOR_EXPORTS = "Give the PyTorch model that it was made from."
+_ADVICE_FOR_TENSORFLOW = (
+    "Only PyTorch models can be adapted: load its weights into a module, and give that in Python."
+)
+# Each text below completes the message "it is ...".
 BY_SUFFIX = {
-    (".onnx", ".ort"): f"an ONNX file, which cannot be trained. {_ORIGINAL}",
-    (".pt2", ".pte"): f"an exported program, which could run code when it is opened. {_ORIGINAL}",
-    (".engine", ".plan"): f"a TensorRT engine, which cannot be trained. {_ORIGINAL}",
-    (".mlmodel",): f"a Core ML file, which cannot be trained. {_ORIGINAL}",
-    (".h5", ".hdf5", ".keras", ".pb", ".tflite"): f"a Keras or TensorFlow file. {_CONVERTED}",
+    (".onnx", ".ort"): f"an ONNX file, which cannot be trained. {_ADVICE_FOR_EXPORTS}",
+    (".pt2", ".pte"): f"an exported program, which could run code when it is opened. {_ADVICE_FOR_EXPORTS}",
+    (".engine", ".plan"): f"a TensorRT engine, which cannot be trained. {_ADVICE_FOR_EXPORTS}",
+    (".mlmodel",): f"a Core ML file, which cannot be trained. {_ADVICE_FOR_EXPORTS}",
+    (".h5", ".hdf5", ".keras", ".pb", ".tflite"): f"a Keras or TensorFlow file. {_ADVICE_FOR_TENSORFLOW}",
 }
 _FASTAI = (
     "a fastai file, whose layers only fastai can build. In Python, load the learner, and give `learn.model` "
@@ -32,8 +35,8 @@ _OPEN_CLIP = (
 # For a folder that has no config.json.
 _BY_FILE_IN_FOLDER = {
     "open_clip_config.json": _OPEN_CLIP,
-    "saved_model.pb": f"a TensorFlow SavedModel. {_CONVERTED}",
-    "model.onnx": f"an ONNX model, which cannot be trained. {_ORIGINAL}",
+    "saved_model.pb": f"a TensorFlow SavedModel. {_ADVICE_FOR_TENSORFLOW}",
+    "model.onnx": f"an ONNX model, which cannot be trained. {_ADVICE_FOR_EXPORTS}",
     "modules.json": "a sentence-transformers model. Give the folder in it that has a config.json.",
 }
 _BY_PACKAGE = {
@@ -61,7 +64,7 @@ def refuse_file(file: Path) -> None:
     if start.startswith(b"PK") and zipfile.is_zipfile(file):
         with zipfile.ZipFile(file) as archive:
             if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-                raise InputError(f"it is a TorchScript file, which hides its layers. {_ORIGINAL}")
+                raise InputError(f"it is a TorchScript file, which hides its layers. {_ADVICE_FOR_EXPORTS}")
 
 
 def refuse_objects(classes: Collection[str]) -> None:
