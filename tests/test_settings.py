@@ -52,8 +52,10 @@ def test_keywords_may_have_capitals_and_follow_a_no_break_space(tmp_path):
     assert choose({}, tmp_path / "c.yaml", "adapt") == expected
 
 
-def test_epochs_means_source_epochs_when_only_a_source_is_trained():
+def test_epochs_means_source_epochs_when_only_a_source_is_trained(tmp_path):
     assert choose({"epochs": 3}, None, "source") == {"source_epochs": 3}
+    (tmp_path / "c.yaml").write_text("epochs: 0\n")
+    assert choose({"epochs": 3}, tmp_path / "c.yaml", "source") == {"source_epochs": 3}
     assert choose({"epochs": 3}, None, "source", "adapt") == {"epochs": 3}
 
 
@@ -88,3 +90,4 @@ def test_a_setting_that_would_be_ignored_is_refused():
         choose({"alpha": 1}, None, "source")
     with pytest.raises(InputError, match="cannot go with --precision"):
         resolve({"reference": True, "precision": "bf16"})
+    assert resolve({"reference": True, "knn": "torch", "cache_dir": "off"}).reference

@@ -30,6 +30,15 @@ _ONLY_FOR_TRAINING = (
     "train_blocks",
     "cached_views",
 )
+_FOR_SELF_TRAINING_TOO = {
+    "momentum",
+    "weight_decay",
+    "flip",
+    "compile",
+    "grad_checkpoint",
+    "tensorboard",
+    "train_blocks",
+}
 
 
 def unused_by_the_method(settings: Settings, names: Collection[str]) -> Iterator[NoEffect]:
@@ -37,6 +46,8 @@ def unused_by_the_method(settings: Settings, names: Collection[str]) -> Iterator
     of_some_method = {name for name in names if name in METHOD_SETTINGS or name not in SETTINGS}
     others = of_some_method - settings_read_by(adaptation(settings.method))
     yield NoEffect(others, f"on --method {settings.method}", is_refused=True)
+    if "guide" in others:
+        yield NoEffect(["prompt"], f"on --method {settings.method}, which takes no guide", is_refused=True)
     if settings.pseudo_labels != "centroids" and "temperature" not in settings.own:
         yield NoEffect(["temperature"], "without --pseudo-labels centroids", is_refused=True)
 
@@ -62,7 +73,10 @@ def unused_in_the_source_stage(model: AudoFormer, settings: Settings) -> Iterato
 def unused_in_adaptation(model: AudoFormer, settings: Settings) -> Iterator[NoEffect]:
     method = adaptation(settings.method)
     if not settings.epochs:
-        yield NoEffect(_ONLY_FOR_TRAINING, "with --epochs 0, which fits only the head")
+        if settings.is_automatic:
+            yield NoEffect(set(_ONLY_FOR_TRAINING) - _FOR_SELF_TRAINING_TOO, "without --epochs")
+        else:
+            yield NoEffect(_ONLY_FOR_TRAINING, "with --epochs 0, which fits only the head")
     if not needs_new_adm(model, settings):
         yield NoEffect(["distil_epochs"], "here, where no ADM has to be distilled")
     if adm_use_in_training(model, settings) == "never":

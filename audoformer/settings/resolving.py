@@ -64,6 +64,8 @@ _REFERENCE: dict[str, Any] = {
     "live_banks": False,
     "cache_dir": None,
 }
+_AS_PLAIN = {"knn": "torch", "cache_dir": "off"}
+"""Values that ask for no more than --reference gives."""
 _EPOCHS_IF_ASKED, _EPOCHS_WITH_A_GUIDE = 2, 4
 _OF_THE_STEPS = ("alpha", "beta", "lr", "backbone_lr_scale")
 _OTHER_METHODS = ("method", "refit", "pseudo_labels", "adm_loss")
@@ -109,6 +111,8 @@ def choose(
     if jobs == ("source",):
         if "epochs" in keywords and "source_epochs" in keywords:
             raise InputError("`epochs` means `source_epochs` here: give only one of them.")
+        if "epochs" in keywords or "source_epochs" in keywords:
+            from_file.pop("epochs", None)  # a keyword wins, and the file's may be an adaptation's 0
         for layer in (keywords, from_file):
             if "epochs" in layer:
                 epochs = layer.pop("epochs")
@@ -135,7 +139,7 @@ def resolve(chosen: Mapping[str, Any], inherited: Mapping[str, Any] | None = Non
         values["epochs"] = _EPOCHS_WITH_A_GUIDE
     if chosen.get("reference"):
         for name, plain in _REFERENCE.items():
-            if chosen.get(name, plain) not in (plain, "auto"):
+            if chosen.get(name, plain) not in (plain, "auto", _AS_PLAIN.get(name, plain)):
                 raise InputError(f"--reference runs plain PyTorch, so it cannot go with {flag(name)}.")
         values |= _REFERENCE
     settings = Settings(

@@ -46,7 +46,9 @@ class ShotPlusPlus(Shot):
         turns = self._on_device(random.integers(0, 4, len(images)))
         turned = images
         for turn in (1, 2, 3):
-            turned = images.rot90(turn, (2, 3)).where((turns == turn)[:, None, None, None], turned)
+            # A quarter turn of a rectangular input has to be squashed back into its shape.
+            rotated = F.interpolate(images.rot90(turn, (2, 3)), images.shape[2:])
+            turned = rotated.where((turns == turn)[:, None, None, None], turned)
         pairs = torch.cat([upright.features.detach(), step.forward(turned).features], dim=1)
         rotation = F.cross_entropy(F.linear(pairs, self.rotation_weight, self.rotation_bias), turns)
         terms = self.shot_losses(upright, step.indices)
@@ -67,10 +69,10 @@ class ShotPlusPlus(Shot):
         return {"loss": labelled + weight * unlabelled, "labelled": labelled, "unlabelled": unlabelled}
 
     def _jittered(self, images: Tensor, random: np.random.Generator) -> Tensor:
-        size = images.shape[-1]
-        margin = size // 8
+        height, width = images.shape[2:]
+        margin = min(height, width) // 8
         top, left = random.integers(0, 2 * margin, 2, endpoint=True).tolist()
-        moved = F.pad(images, (margin,) * 4, "reflect")[..., top : top + size, left : left + size]
+        moved = F.pad(images, (margin,) * 4, "reflect")[..., top : top + height, left : left + width]
         return moved.flip(3) if self.settings.flip else moved
 
     def _on_device(self, values: np.ndarray) -> Tensor:
