@@ -1,6 +1,6 @@
-"""Choose among versions of one model whose normalisation statistics differ, without true labels.
+"""The decisions of a repair: which normalisation statistics to keep, and whether and on what to self-train.
 
-A good version is consistent: it gives an image the class that it gives a second view of that image, and the
+A good candidate is consistent: it gives an image the class that it gives a second view of that image, and the
 image's neighbours. Statistics from only a few of the classes lower this, because they make the model spread
 those images over all its classes. But a model that a dark camera has blinded is consistent too, so the
 original is also charged for the shift that it leaves in its early layers.
@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from audoformer.core.features import one_hot
+from audoformer.core.fitting import Fit
+from audoformer.core.judge import effective_classes
 from audoformer_kernels import knn_search
 
 FEWEST_IMAGES = 10
@@ -24,14 +26,19 @@ FEWEST_IMAGES = 10
 _NEIGHBOURS = 5
 _WEIGHT_OF_SHIFT = 0.5
 _LEAD_OF_THE_ORIGINAL = 0.05
+_PRICE_OF_NOISE = 0.8
+_WORTH_OF_A_STEP = 0.06
 _WEIGHT_OF_ANSWERS = 2.0  # those of the given labels, and those of a guide
 _LABELS_FOR_HALF_WEIGHT = 30
+_GOOD_ENOUGH_ACCURACY = 0.7
+_LEAST_COVERAGE = 0.55
+_CONFIDENT_SHARE = 0.7
 _THUMBNAIL_SIDE = 32
 _LEAST_COPY_CORRELATION = 0.98
 
 
 class Candidate(NamedTuple):
-    """One version's outputs on a sample of the images."""
+    """One version of the model, by its outputs on a sample of the images."""
 
     embeddings: Tensor
     logits: Tensor
@@ -45,13 +52,40 @@ def choose_renewal(
 ) -> int | None:
     """The index of the best of the `renewals`, or None if that does not clearly beat the original.
 
-    `labels` are the true classes that the user gave, and negative for the other images.
+    Each renewal is a step bolder than the one before. `labels` are the true classes that the user gave, and
+    negative for the other images.
     """
     scores = [_score(renewal, labels, guide_logits) for renewal in renewals]
-    best = scores.index(max(scores))
+    # Scores from few images are noisy, and a bold renewal has the most to lose. Many images favour it.
+    price_of_a_step = _PRICE_OF_NOISE / math.sqrt(len(labels)) - _WORTH_OF_A_STEP
+    best = max(range(len(scores)), key=lambda step: scores[step] - step * price_of_a_step)
     shift_removed = original.remaining_shift - renewals[best].remaining_shift
     lead = scores[best] - _score(original, labels, guide_logits) + _WEIGHT_OF_SHIFT * shift_removed
     return best if lead > _LEAD_OF_THE_ORIGINAL else None
+
+
+def self_training_may_pay(fit: Fit) -> bool:
+    """Whether the head leaves much to gain, and the labels cover enough classes not to erase the others."""
+    counts = fit.sample.labelling.probs.argmax(dim=1).bincount()
+    wanted_classes = int((fit.sample.inputs.prior > 0).sum())
+    coverage = (float(effective_classes(counts)) - 1) / max(wanted_classes - 1, 1)
+    return fit.holdout.expected_accuracy < _GOOD_ENOUGH_ACCURACY and coverage > _LEAST_COVERAGE
+
+
+def confident_labels(fit: Fit, given: Tensor) -> Tensor:
+    """The labels to self-train on: the `given` ones, and those of the surest images of each class.
+
+    The other images get -1. Each class keeps the same share, so that the easy ones do not crowd out the rest.
+    """
+    sample = fit.sample
+    confidence, likeliest = sample.labelling.probs[sample.nodes].max(dim=1)
+    labels = torch.full_like(given, -1)
+    for label in likeliest.unique().tolist():
+        members = (likeliest == label).nonzero()[:, 0]
+        surest_first = members[confidence[members].argsort(descending=True, stable=True)]
+        labels[sample.rows[surest_first[: math.ceil(_CONFIDENT_SHARE * len(members))]]] = label
+    is_of_a_class = fit.labels >= 0
+    return given.where(given != -1, labels.where(is_of_a_class, -1)).clamp(min=-1)
 
 
 def distinct_pictures(images: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """`adapt`: from a model and images to a run.
 
-    images --> embed --> repair the features --> embed again --> Adapter.fit --> perhaps fine-tune
-           --> verdict and estimated accuracy --> the run folder
+    images --> embed --> Adapter.fit --> repair the features, and if they change, embed and fit again
+           --> perhaps fine-tune --> verdict and estimated accuracy --> the run folder
 
 Each step gives a candidate, and the run hands back the best one, which may be the original model.
 """
@@ -32,6 +32,7 @@ from audoformer.jobs.job import Job, open_run_folder, require_enough
 from audoformer.jobs.machine import running
 from audoformer.jobs.repair import may_repair, repair_features
 from audoformer.jobs.result import Adapted, Result
+from audoformer.jobs.self_training import self_train
 from audoformer.jobs.unused_settings import refuse_unused, unused_in_adaptation
 from audoformer.models.embedding.embed import embed
 from audoformer.models.encoder import Encoder
@@ -109,17 +110,20 @@ def adapt_model(job: Job, model: AudoFormer, lineage: Lineage, data: Data, given
             original = _outputs(model, embeddings)
             original_decision = decide(model, original)
             evidence = Evidence(head_inputs(model, original), original.logits, labels, **from_guide)
+            adapter = _new_adapter(job, given).fit(**evidence._asdict())
 
             # New features would lose a chain's earlier images, which only a change to the head can spare.
             protects_chain = job.settings.is_automatic and lineage.memory is not None
             repair = repair_features(job, model, images, evidence, hold_back=protects_chain)
+            if not protects_chain:
+                repair = self_train(job, model, images, adapter, evidence, original) or repair
             repaired = original
             if repair.kept != "original":
                 (embeddings,) = embed([model], images.batches(), job.settings, job.reporter)
                 repaired = _outputs(model, embeddings.to(job.device))
                 evidence = evidence._replace(embeddings=head_inputs(model, repaired), logits=repaired.logits)
+                adapter = _new_adapter(job, given).fit(**evidence._asdict())
 
-            adapter = _new_adapter(job, given).fit(**evidence._asdict())
             fit = fit_of(adapter)
             earlier = _remembered_images(lineage, evidence) if repair.kept == "original" else None
             adapted = _fine_tune_or_change_head(job, model, open_feed, fit, repaired, earlier)

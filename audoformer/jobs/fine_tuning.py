@@ -95,10 +95,15 @@ def adm_use_in_training(model: AudoFormer, settings: Settings) -> AdmUse:
     return "always" if settings.adm_loss else "in passes"
 
 
-def open_feed(job: Job, model: AudoFormer, images: ImageSet) -> PixelFeed:
+def check_mirroring(job: Job, model: AudoFormer, images: ImageSet) -> None:
+    """Unless the user chose --flip, turn it off for a model whose classes a mirror changes."""
     if job.settings.flip and job.settings.checks_flip and _mirroring_changes_classes(job, model, images):
         job.reporter.say("Images are not mirrored in training, since that changes the model's predictions.")
         job.settings = replace(job.settings, flip=False)
+
+
+def open_feed(job: Job, model: AudoFormer, images: ImageSet) -> PixelFeed:
+    check_mirroring(job, model, images)
     needs_pixels = adaptation(job.settings.method).needs_pixels
     runs_adm = adm_use_in_training(model, job.settings) != "never"
     return job.open_feed(model, images, job.settings.epochs, needs_pixels, runs_adm)

@@ -7,7 +7,6 @@ import math
 from typing import Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -15,6 +14,7 @@ from audoformer.core.candidates import FEWEST_IMAGES, Candidate, choose_renewal,
 from audoformer.core.evidence import Evidence
 from audoformer.core.outputs import Outputs
 from audoformer.data.image_set import ImageSet
+from audoformer.data.views import turned_and_zoomed
 from audoformer.jobs.job import Job
 from audoformer.models.fingerprint import in_eval_mode
 from audoformer.models.head_update import head_inputs, head_outputs
@@ -34,16 +34,14 @@ CAUTIONS = (0.5, 0.15, 0.0)
 # The budgets are in arithmetic and not in seconds, so that a run repeats.
 _FLOPS_ON_A_CPU = 8e12
 _FLOPS_ON_A_CARD = 800e12
-_MOST_IMAGES = 512
+_MOST_IMAGES = 320
 _FEWEST_IMAGES_WORTH_A_TRY = 32
 _PIXELS_IN_A_BATCH = 64 * 224**2
-_SMALLEST_CROP = 0.7  # of the side
-_LARGEST_TURN = math.radians(15)
 _NO_SHIFT = 0.02  # new images of the kind that a model was trained on give about half of this
 
 
 class Repair(NamedTuple):
-    kept: Literal["original", "renormalised"]
+    kept: Literal["original", "renormalised", "fine-tuned"]
     untried: list[str]
     """Sentences on what the run left untried."""
     shift: float | None = None
@@ -62,7 +60,7 @@ def repair_features(
     """Leaves the best of the candidates in `model` or, with `hold_back`, only finds out which that is."""
     if not may_repair(model, job.settings):
         return Repair("original", [])
-    affordable = _affordable_images(job, model, images)
+    affordable = affordable_images(job, model, images, passes=2 * (1 + len(CAUTIONS)))
     if affordable < min(len(images), _FEWEST_IMAGES_WORTH_A_TRY):
         if job.settings.is_automatic:
             return _untried("this model is too large for the default's budget. --epochs 1 asks for it")
@@ -82,7 +80,7 @@ def repair_features(
     if shift < _NO_SHIFT:
         return Repair("original", [], shift)
 
-    views = _turned_and_zoomed(inputs, job.settings.seed)
+    views = turned_and_zoomed(inputs, torch.Generator().manual_seed(job.settings.seed))
     view_logits = _embed_sample(job, model, views).logits
     original = Candidate(evidence.embeddings[rows], evidence.logits[rows], view_logits, shift)
     renewals, statistics = [], []
@@ -109,12 +107,11 @@ def _untried(reason: str) -> Repair:
 
 
 @torch.no_grad()
-def _affordable_images(job: Job, model: AudoFormer, images: ImageSet) -> int:
-    """How many images the budget lets the original and every candidate see, in both views."""
+def affordable_images(job: Job, model: AudoFormer, images: ImageSet, passes: int) -> int:
+    """How many images the budget of one step allows, where each takes so many forward `passes`."""
     with in_eval_mode(model), FlopCounterMode(display=False) as counter:
         model.backbone.embed(images.inputs(torch.arange(1)))
     budget = _FLOPS_ON_A_CARD if job.device.type == "cuda" else _FLOPS_ON_A_CPU
-    passes = 2 * (1 + len(CAUTIONS))
     return int(budget / passes / max(counter.get_total_flops(), 1))
 
 
@@ -124,18 +121,6 @@ def _sample_rows(labels: Tensor, count: int) -> Tensor:
     is_preferred[(labels >= 0).nonzero()[: count // 2, 0]] = True
     # The images are in the order of a hash, so the first ones are a fair sample.
     return is_preferred.argsort(descending=True, stable=True)[:count].sort().values
-
-
-def _turned_and_zoomed(inputs: Tensor, seed: int) -> Tensor:
-    """A second view of each image. It is neither mirrored nor recoloured, which could change its class."""
-    draws = torch.rand(4, len(inputs), generator=torch.Generator().manual_seed(seed))
-    scales = 1 - (1 - _SMALLEST_CROP) * draws[0]
-    angles = _LARGEST_TURN * (2 * draws[1] - 1)
-    across, down = (1 - scales) * (2 * draws[2:] - 1)
-    cosines, sines = scales * angles.cos(), scales * angles.sin()
-    matrices = torch.stack([cosines, -sines, across, sines, cosines, down], dim=1).view(-1, 2, 3)
-    grid = F.affine_grid(matrices.to(inputs.device), list(inputs.shape), align_corners=False)
-    return F.grid_sample(inputs, grid, padding_mode="border", align_corners=False)
 
 
 def _renew(job: Job, model: AudoFormer, inputs: Tensor, views: Tensor, caution: float) -> Candidate:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from audoformer.models.heap import in_chunks
+
 _EPSILON = 1e-5  # BatchNorm's own, which keeps a dead channel's variance from being 0
 
 
@@ -40,6 +42,13 @@ def set_statistics(module: nn.Module, statistics: Sequence[Statistics]) -> None:
     for layer, (mean, variance) in zip(_layers_with_statistics(module), statistics, strict=True):
         layer.running_mean.copy_(mean)
         layer.running_var.copy_(variance)
+
+
+def scales_and_offsets(module: nn.Module) -> list[nn.Parameter]:
+    """The trainable parameters of every normalisation layer, whether or not it has statistics."""
+    # By name, since timm and transformers have such layers that share no base class with torch's.
+    layers = [layer for layer in module.modules() if "norm" in type(layer).__name__.lower()]
+    return [weight for layer in layers for weight in layer.parameters(recurse=False) if weight.requires_grad]
 
 
 @contextmanager
@@ -119,10 +128,12 @@ class Renewal:
 
 def statistics_of_each_image(inputs: Tensor) -> Statistics:
     """[images, channels] means and variances, in fp32, of a layer's [images, channels, positions] input."""
-    means = inputs.mean(dim=2, dtype=torch.float32)
-    # On a CPU this is several times faster than `torch.var_mean`.
-    variances = (inputs - means[:, :, None]).square_().mean(dim=2)
-    return Statistics(means, variances)
+    means, variances = [], []
+    for chunk in in_chunks(inputs, inputs[0].numel()):
+        values = chunk.to(torch.float32, copy=True)
+        means.append(values.mean(dim=2))
+        variances.append(values.sub_(means[-1][:, :, None]).square_().mean(dim=2))
+    return Statistics(torch.cat(means), torch.cat(variances))
 
 
 def _layers_with_statistics(module: nn.Module) -> list[Any]:

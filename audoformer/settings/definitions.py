@@ -143,7 +143,7 @@ class Settings:
         "Training",
         _ADAPT,
         "Passes that fine-tune on the target images; 0 fits only the head. "
-        "Left out, the run may renew the normalisation statistics. It then trains for 4 where a guide knows "
+        "Left out, the run may repair the features within a budget. It then trains for 4 where a guide knows "
         "more than the head can learn, and for 2 with another method, a rate or a loss's weight.",
         at_least=0,
     )
