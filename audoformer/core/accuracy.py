@@ -79,7 +79,7 @@ def estimate_accuracy(
     chance = 1 / classes
     accuracy -= doubt * max(accuracy - chance, 0.0) / 2
     low -= min(2 * doubt, 1.0) * max(low - chance, 0.0)
-    return Estimate(accuracy, min(low, accuracy), high, may_be_blind=doubt > 0)
+    return Estimate(accuracy, min(low, accuracy), high, may_be_blind=doubt >= 0.5)
 
 
 def bounded_by(other: Estimate, changed: float, estimate: Estimate) -> Estimate:
@@ -88,12 +88,11 @@ def bounded_by(other: Estimate, changed: float, estimate: Estimate) -> Estimate:
     At best, it mends all the other's mistakes, and each further change breaks a right answer. So a model
     that departs far from a good one is bad, however tidy its own clusters are.
     """
-    mistakes = 1 - other.low
-    most = 1 - max(changed - mistakes, 0.0)
-    if estimate.accuracy <= most:
-        return estimate._replace(high=min(estimate.high, most))
-    least = max(other.low - changed, 0.0)
-    return Estimate(most, least, most, estimate.may_be_blind)
+    least_right = other.low if other.may_be_blind else other.accuracy
+    accuracy = min(estimate.accuracy, 2 - least_right - changed)
+    high = min(estimate.high, 2 - other.low - changed)
+    low = estimate.low if accuracy == estimate.accuracy else max(other.low - changed, 0.0)
+    return Estimate(accuracy, min(low, accuracy), high, estimate.may_be_blind)
 
 
 def corrected_by_labels(estimate: Estimate, belief: float, adapter: Adapter, evidence: Evidence) -> Estimate:

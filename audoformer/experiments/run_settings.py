@@ -7,7 +7,7 @@ from typing import Any
 from audoformer.data.image_set import locations_in
 from audoformer.errors import InputError, naming
 from audoformer.jobs.choosing import choose
-from audoformer.jobs.given_evidence import _require_usable
+from audoformer.jobs.given_evidence import require_usable_evidence
 from audoformer.jobs.unused_settings import without_unused
 from audoformer.models.libraries.guides import reads_text
 from audoformer.runs.storage import holds_our_model
@@ -57,7 +57,7 @@ def check_adaptations(runs: Iterable[Mapping[str, Any]], model: Path | None = No
         keywords = for_adaptation(chosen, model)
         settings = resolve(choose_settings(keywords, None, "adapt"))
         with naming(f"With the method {settings.method}"):
-            _require_usable(settings)
+            require_usable_evidence(settings)
         has_prompt |= bool(chosen.get("prompt"))
         uses_prompt |= bool(keywords.get("prompt"))
     if has_prompt and not uses_prompt:

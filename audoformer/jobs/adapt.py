@@ -3,7 +3,7 @@
     images --> embed --> Adapter.fit --> repair the features, and if they change, embed and fit again
            --> perhaps fine-tune --> verdict and estimated accuracy --> the run folder
 
-Each step gives a candidate, and the run hands back the best one, which may be the original model.
+Each step keeps its change to the model or undoes it, so the run may hand back the original.
 """
 
 import functools
@@ -14,11 +14,9 @@ from typing import Any
 from torch import Tensor
 
 from audoformer.core import memory
-from audoformer.core.adapter import Adapter, fit_of
+from audoformer.core.adapter import Adapter
 from audoformer.core.caller_state import default_torch_state
 from audoformer.core.evidence import Evidence
-from audoformer.core.fitting import Fit
-from audoformer.core.outputs import Outputs
 from audoformer.core.space import NEIGHBOURS
 from audoformer.data.image_set import ImageSet, list_data, locations_in
 from audoformer.data.reader import ImageReader
@@ -26,12 +24,13 @@ from audoformer.errors import TrainingError
 from audoformer.jobs import fine_tuning
 from audoformer.jobs.adapted_run import describe_run
 from audoformer.jobs.arguments import Data, Location, Model, Setting
+from audoformer.jobs.assessment import assess, judge_repair
 from audoformer.jobs.choosing import choose
 from audoformer.jobs.given_evidence import GivenEvidence, open_given_evidence
 from audoformer.jobs.job import Job, open_run_folder, require_enough
 from audoformer.jobs.machine import running
-from audoformer.jobs.repair import may_repair, repair_features
-from audoformer.jobs.result import Adapted, Result
+from audoformer.jobs.repair import Repair, may_repair, repair_features
+from audoformer.jobs.result import Adapted, Features, Result
 from audoformer.jobs.self_training import self_train
 from audoformer.jobs.unused_settings import refuse_unused, unused_in_adaptation
 from audoformer.models.embedding.embed import embed
@@ -40,6 +39,7 @@ from audoformer.models.fingerprint import Fingerprint, fingerprint
 from audoformer.models.head_update import absorb_exactly, head_inputs, head_outputs, through_head
 from audoformer.models.libraries.rebuilding import record
 from audoformer.models.network import AudoFormer
+from audoformer.models.normalisation import copy_statistics, scales_and_offsets, set_statistics
 from audoformer.runs.lineage import Lineage
 from audoformer.runs.opening import open_model
 from audoformer.runs.predictions import decide
@@ -78,14 +78,14 @@ def adapt(
     Returns:
         The fields of the run's `summary.json`, with the verdict in `health`.
     """
-    labelled = take_labels(settings)
+    labelled = extract_labels(settings)
     chosen = choose(settings, config, "adapt")
     refuse_unused(chosen, settings)
     folder = open_run_folder("adapt", out, overwrite, resume, chosen, data, labelled, config, model=model)
     job = Job("adapt", chosen, folder, quiet)
     network, job.settings = open_model(model, job.asked, device=job.device)
     given_evidence = open_given_evidence(job, network, labelled)
-    lineage = take_model(job, network, model)
+    lineage = prepare_model(job, network, model)
     job.warn_of_unused(unused_in_adaptation(network, job.settings))
     return adapt_model(job, network, lineage, data, given_evidence)
 
@@ -107,40 +107,28 @@ def adapt_model(job: Job, model: AudoFormer, lineage: Lineage, data: Data, given
             open_feed = functools.cache(lambda: fine_tuning.open_feed(job, model, images))
             if embeddings is None:
                 embeddings = embed_from_feed(model, open_feed(), job.settings, job.processes)
-            original = _outputs(model, embeddings)
-            original_decision = decide(model, original)
-            evidence = Evidence(head_inputs(model, original), original.logits, labels, **from_guide)
-            adapter = _new_adapter(job, given).fit(**evidence._asdict())
+            fit_head = functools.partial(_fit_head, job, model, given.class_shares, labels, from_guide)
+            original = fit_head(embeddings)
+            original_decision = decide(model, original.outputs)
 
-            # New features would lose a chain's earlier images, which only a change to the head can spare.
-            protects_chain = job.settings.is_automatic and lineage.memory is not None
-            repair = repair_features(job, model, images, evidence, hold_back=protects_chain)
-            if not protects_chain:
-                repair = self_train(job, model, images, adapter, evidence, original) or repair
-            repaired = original
-            if repair.kept != "original":
-                (embeddings,) = embed([model], images.batches(), job.settings, job.reporter)
-                repaired = _outputs(model, embeddings.to(job.device))
-                evidence = evidence._replace(embeddings=head_inputs(model, repaired), logits=repaired.logits)
-                adapter = _new_adapter(job, given).fit(**evidence._asdict())
+            repair, repaired = _repair(job, model, images, lineage, original, fit_head)
+            earlier = _remembered_images(lineage, original.evidence) if repaired is original else None
+            adapted = _fine_tune_or_change_head(job, model, open_feed, repaired, earlier)
 
-            fit = fit_of(adapter)
-            earlier = _remembered_images(lineage, evidence) if repair.kept == "original" else None
-            adapted = _fine_tune_or_change_head(job, model, open_feed, fit, repaired, earlier)
-
-            result = Result(original, original_decision, repair, evidence, adapter, adapted, earlier)
-            run = describe_run(job, model, images, lineage, given, result)
+            result = Result(original, repair, repaired, adapted, earlier)
+            assessment = assess(job, model, result, data)
+            run = describe_run(job, model, images, lineage, given, result, original_decision, assessment)
         return job.finish(run.files, images, run.before, run.after, run.labels, **run.findings)
 
 
-def take_model(job: Job, model: AudoFormer, given_as: Any) -> Lineage:
+def prepare_model(job: Job, model: AudoFormer, given_as: Any) -> Lineage:
     """Settle how far the job may go with this model, and read what the model's own run has stored."""
     settings = job.settings
     record(model.backbone)
     known = fingerprint(model)
     lineage = Lineage(model, given_as, known)
     if settings.is_automatic:
-        # Of all changes, only one to the head can be kept away from a chain's earlier images.
+        # Only a change to the head can avoid forgetting a chain's earlier images.
         if settings.epochs and (lineage.memory or not fine_tuning.can_learn(model, settings)):
             settings = replace(settings, epochs=0)
     elif lineage.memory and settings.epochs:
@@ -154,7 +142,7 @@ def take_model(job: Job, model: AudoFormer, given_as: Any) -> Lineage:
     return lineage
 
 
-def take_labels(settings: dict[str, Setting]) -> object:
+def extract_labels(settings: dict[str, Setting]) -> object:
     """The `labels` keyword. It may be a dataset or several locations, so only its name stays a setting."""
     labelled = settings.get("labels")
     if labelled is not None:
@@ -167,7 +155,7 @@ def _read_and_embed(
 ) -> tuple[ImageSet, Tensor | None, dict[str, Tensor]]:
     """The one reading of the files: the images, the model's embeddings, and the guide's outputs.
 
-    There are no embeddings yet where training is sure to cache views, from which they come far cheaper.
+    The embeddings are None if training will cache the frozen blocks' output: they then come from that cache.
     """
     settings = job.settings
     encoders: list[Encoder] = []
@@ -204,23 +192,68 @@ def _read_and_embed(
     return images, tables[0] if embeds_now else None, from_guide
 
 
-def _outputs(model: AudoFormer, embeddings: Tensor) -> Outputs:
-    outputs = head_outputs(model, embeddings)
+def _fit_head(
+    job: Job,
+    model: AudoFormer,
+    class_shares: str | list[float],
+    labels: Tensor,
+    from_guide: dict[str, Tensor],
+    embeddings: Tensor,
+) -> Features:
+    """Fit an `Adapter` to the model's `embeddings`. The model itself does not get that head yet."""
+    settings = job.settings
+    outputs = head_outputs(model, embeddings.to(job.device))
     if not (outputs.embeddings.isfinite().all() and outputs.logits.isfinite().all()):
         raise TrainingError("The model's output is not finite on these images. Try --precision fp32.")
-    return outputs
-
-
-def _new_adapter(job: Job, given: GivenEvidence) -> Adapter:
-    settings = job.settings
     with job.reporter.relaying_warnings():
         backend = "reference" if settings.reference else knn.resolve_backend(job.device, settings.knn)
     job.backends["knn"] = backend
-    # Other methods mean neighbours of their own by --neighbours.
+    # To the other methods, --neighbours means neighbours of their own.
     neighbours = settings.neighbours if settings.method == Settings.method else None
-    return Adapter(
-        given.class_shares, settings.unknown, settings.seed, neighbours=neighbours or NEIGHBOURS, knn=backend
+    adapter = Adapter(
+        class_shares, settings.unknown, settings.seed, neighbours=neighbours or NEIGHBOURS, knn=backend
     )
+    evidence = Evidence(head_inputs(model, outputs), outputs.logits, labels, **from_guide)
+    return Features(outputs, evidence, adapter.fit(**evidence._asdict()))
+
+
+def _repair(
+    job: Job,
+    model: AudoFormer,
+    images: ImageSet,
+    lineage: Lineage,
+    original: Features,
+    fit_head: Callable[[Tensor], Features],
+) -> tuple[Repair, Features]:
+    """Repair the model's features and embed the images again. A repair that must not stay is undone."""
+    # New features would lose a chain's earlier images. There the cheap repair is only tried, to say its gain.
+    protects_chain = job.settings.is_automatic and lineage.memory is not None
+    statistics = copy_statistics(model.backbone)
+    norm_weights = {weight: weight.detach().clone() for weight in scales_and_offsets(model.backbone)}
+
+    repair = repair_features(job, model, images, original.evidence)
+    if not protects_chain:
+        trained = self_train(job, model, images, original.adapter, original.evidence, original.outputs)
+        repair = trained or repair
+    if repair.kept == "original":
+        return repair, original
+
+    (embeddings,) = embed([model], images.batches(), job.settings, job.reporter)
+    repaired = fit_head(embeddings)
+    # Unlike cards may round differently, so all processes take the first one's decision.
+    estimate, is_harmful = job.processes.collect(judge_repair(job, original, repair, repaired))[0]
+    if not (is_harmful or protects_chain):
+        return repair, repaired
+
+    set_statistics(model.backbone, statistics)
+    for weight, value in norm_weights.items():
+        weight.data.copy_(value)
+    job.reporter.say(
+        "That repair was undone, to keep the earlier images." if protects_chain else "That repair was undone."
+    )
+    if is_harmful:
+        return Repair("original", ["A repair of the features was undone, as likely to do harm."]), original
+    return Repair("original", [], held_back=estimate), original
 
 
 def _remembered_images(lineage: Lineage, evidence: Evidence) -> memory.Memory | None:
@@ -235,24 +268,26 @@ def _fine_tune_or_change_head(
     job: Job,
     model: AudoFormer,
     open_feed: Callable[[], PixelFeed],
-    fit: Fit,
-    before: Outputs,
+    features: Features,
     earlier: memory.Memory | None,
 ) -> Adapted:
     """Leaves the model as it is to be saved: fine-tuned, with the fitted head, or as it came."""
     settings = job.settings
-    verdict = fit.verdict
+    fit, before = features.fit, features.outputs
+    if not is_guarded(settings):
+        return fine_tuning.train_as_told(job, model, open_feed(), fit, before)
+
+    notes: tuple[str, ...] = ()
     trains = settings.epochs > 0
     if trains and settings.is_automatic:
-        trains = all(job.processes.collect(fine_tuning.may_pay(fit)))
+        trains = all(job.processes.collect(fine_tuning.is_worth_fine_tuning(fit)))
     if trains:
-        train = fine_tuning.train_and_check if is_guarded(settings) else fine_tuning.train_as_told
-        result = train(job, model, open_feed(), fit, before)
-        if isinstance(result, fine_tuning.FineTuned):
-            verdict = result.verdict.rejecting(float((fit.labels < 0).float().mean()))
-            return Adapted("fine-tuned", result.outputs, verdict, result.holdout_agreement)
-        verdict = verdict._replace(reasons=[*verdict.reasons, result.reason])
+        result = fine_tuning.train_and_check(job, model, open_feed(), fit, before)
+        if isinstance(result, Adapted):
+            return result
+        notes = (result.reason,)
 
+    verdict = fit.verdict
     head = fit.head
     if earlier and not verdict.is_harmful:
         head = memory.limit_forgetting(
@@ -262,6 +297,6 @@ def _fine_tune_or_change_head(
         if limited.rank > verdict.rank:
             verdict = limited
     if verdict.is_harmful:
-        return Adapted("original", before, verdict, fit.holdout.agreement)
+        return Adapted("original", before, verdict, fit.holdout.agreement, notes)
     absorb_exactly(model, head, before.embeddings)
-    return Adapted("head", through_head(model, before), verdict, fit.holdout.agreement)
+    return Adapted("head", through_head(model, before), verdict, fit.holdout.agreement, notes)

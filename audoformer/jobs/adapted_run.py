@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from audoformer.core import health, memory, weights
-from audoformer.core.adapter import fit_of
 from audoformer.core.evidence import NO_LABEL, Evidence
 from audoformer.core.outputs import Outputs
 from audoformer.core.unknown import fit_detector
 from audoformer.data.image_set import ImageSet
-from audoformer.jobs.assessment import Assessment, assess
+from audoformer.jobs.assessment import Assessment
 from audoformer.jobs.classes_draft import suggest_classes
 from audoformer.jobs.given_evidence import GivenEvidence
 from audoformer.jobs.job import Job
@@ -21,7 +20,7 @@ from audoformer.models.head_update import head_inputs
 from audoformer.models.network import AudoFormer
 from audoformer.reports.wording import advice_by_labels
 from audoformer.runs.lineage import Lineage, StoredGuide
-from audoformer.runs.predictions import decide
+from audoformer.runs.predictions import Decision, decide
 from audoformer.runs.scores import score
 from audoformer.runs.storage import model_files
 from audoformer.settings import Settings
@@ -39,24 +38,34 @@ class RunContent(NamedTuple):
 
 
 def describe_run(
-    job: Job, model: AudoFormer, images: ImageSet, lineage: Lineage, given: GivenEvidence, result: Result
+    job: Job,
+    model: AudoFormer,
+    images: ImageSet,
+    lineage: Lineage,
+    given: GivenEvidence,
+    result: Result,
+    old: Decision,
+    assessment: Assessment,
 ) -> RunContent:
-    """The run's files and summary fields. `model` gets its detector of unknown images."""
-    fit = fit_of(result.adapter)
+    """The run's files and summary fields. `model` gets its detector of unknown images.
+
+    `old` is what the original model decided for each image.
+    """
+    fit = result.repaired.fit
     after = result.adapted.outputs
     if result.kept != "original":
         _renew_detector(job, model, after, fit.unknown_scores)
-    old, new = result.original_decision, decide(model, after)
+    new = decide(model, after)
 
     # An image whose label the model was given, in this run or earlier in its chain, is never scored.
-    is_given = (result.evidence.labels != NO_LABEL).cpu()
+    is_given = (result.repaired.evidence.labels != NO_LABEL).cpu()
     trained_on = is_given | lineage.were_labelled(images.digests)
     labels = images.labels.where(~trained_on, -1)
 
     files = model_files(model, job.stored_settings, lineage.described(job.fingerprint.digest))
     labelled = [digest for digest, flag in zip(images.digests, is_given.tolist(), strict=True) if flag]
     files |= _lineage_file(job, model, lineage, given, result, labelled)
-    guide_logits = result.evidence.guide_logits
+    guide_logits = result.repaired.evidence.guide_logits
     files |= predictions_file(
         images,
         new,
@@ -64,13 +73,17 @@ def describe_run(
         combined_labels=fit.labels if fit.guide_head or labelled else None,
     )
     files |= review_files(
-        images, result.adapter, (result.original, after), (old, new), trained_on, job.settings.seed
+        images,
+        result.repaired.adapter,
+        (result.original.outputs, after),
+        (old, new),
+        trained_on,
+        job.settings.seed,
     )
     if job.settings.classes is None:
-        predicted = result.original.logits.argmax(dim=1).cpu()
+        predicted = result.original.outputs.logits.argmax(dim=1).cpu()
         files |= suggest_classes(images.classes, predicted, job.folder.path, job.reporter)
 
-    assessment = assess(job, model, result)
     found = _health(job, result, assessment)
     if job.settings.unknown and result.kept != "original":
         found["evidence"]["unknown_share"] = float((new.labels < 0).float().mean())
@@ -102,10 +115,10 @@ def _lineage_file(
     job: Job, model: AudoFormer, lineage: Lineage, given: GivenEvidence, result: Result, labelled: list[bytes]
 ) -> dict[str, bytes]:
     after = result.adapted.outputs
-    now = Evidence(head_inputs(model, after), after.logits, result.evidence.labels)
+    now = Evidence(head_inputs(model, after), after.logits, result.repaired.evidence.labels)
     sample = memory.joined(result.remembered, now, job.settings.seed).bounded()
     guide = None
-    guide_head = fit_of(result.adapter).guide_head
+    guide_head = result.repaired.fit.guide_head
     if guide_head:
         guide = StoredGuide(guide_head, given.guide_location, given.guide_prompts, given.guide_fingerprint)
     final = fingerprint(model, unchanged_encoder=None if result.has_new_features else job.fingerprint)
@@ -115,16 +128,16 @@ def _lineage_file(
 def _health(job: Job, result: Result, assessment: Assessment) -> dict[str, Any]:
     """The summary's `health`. This also gives the run's warnings about it."""
     verdict, estimate = assessment.verdict, assessment.estimate
-    sample = fit_of(result.adapter).sample
-    found = result.adapter.health_ | verdict._asdict()
-    found |= health.compare(sample, result.original, result.adapted.outputs)
+    sample = result.repaired.fit.sample
+    found = result.repaired.adapter.health_ | verdict._asdict()
+    found |= health.compare(sample, result.original.outputs, result.adapted.outputs)
     found["evidence"]["earlier_images"] = len(result.remembered.keys) if result.remembered else 0
     found["accuracy_range"] = [_percent(estimate.low), _percent(estimate.high)]
     found["warning"] = assessment.warning
-    found["untried"] = result.repair.untried
+    found["untried"] = assessment.untried
     found["core_digest"] = weights.digest()
     if job.settings.method == Settings.method:
-        for warning in result.adapter.warnings_:
+        for warning in result.repaired.adapter.warnings_:
             job.reporter.warn(warning)
     else:
         found["assumed_shares"] = "equal"

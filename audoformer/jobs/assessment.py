@@ -6,17 +6,20 @@ import torch
 from torch import Tensor
 
 from audoformer.core import accuracy
-from audoformer.core.adapter import Adapter, fit_of
-from audoformer.core.evidence import Evidence
+from audoformer.core.fitting import Fit
+from audoformer.core.outputs import Outputs
 from audoformer.core.verdict import GOOD, Estimate, Verdict, verdict_between, verdict_on_no_change
+from audoformer.jobs.arguments import Data
 from audoformer.jobs.job import Job
+from audoformer.jobs.next_commands import start_afresh_command
 from audoformer.jobs.repair import Repair
-from audoformer.jobs.result import Result
+from audoformer.jobs.result import Features, Result
 from audoformer.models.network import AudoFormer
 from audoformer.models.normalisation import copy_statistics
 from audoformer.settings import is_guarded
 
 _LOW_ACCURACY = 0.7
+_CLEAR_GAIN = 3.0  # points
 _SHIFT_THAT_CAN_BLIND = 0.1  # changes of camera give from 0.1 to 5, and unchanged images about 0.02
 
 
@@ -25,56 +28,100 @@ class Assessment(NamedTuple):
     estimate: Estimate
     warning: str | None
     """What to say before all else, where the model may not be good enough to use."""
+    untried: list[str]
+    """Sentences on the gains that the run left untried, or held back."""
 
 
-def assess(job: Job, model: AudoFormer, result: Result) -> Assessment:
+def assess(job: Job, model: AudoFormer, result: Result, data: Data) -> Assessment:
     """Judge `model`, which is the one to hand back.
 
     Each model is scored against pseudo-labels from its own embeddings, so neither one's pass for the truth.
     """
-    fit = fit_of(result.adapter)
-    after = result.adapted.outputs
-    original = result.evidence._replace(embeddings=result.original.embeddings, logits=result.original.logits)
-    shares = None if job.settings.class_shares == "auto" else fit.sample.inputs.prior
-    old, new = original.logits.argmax(dim=1), after.logits.argmax(dim=1)
-
-    if not is_guarded(job.settings):
-        # The method trained as it was told, and `fit` is that of the original model.
-        belief = _own_belief(
-            result.adapter, original._replace(embeddings=after.embeddings, logits=after.logits)
-        )
-        estimate = accuracy.estimate_accuracy(belief, after.logits, shares)
-        # The original with a fitted head may be a good model, and then it limits how good this one can be.
-        by_head = fit.head.apply(result.evidence.embeddings, result.evidence.logits)
-        with_head = accuracy.estimate_accuracy(accuracy.belief_on_later_images(fit, by_head), by_head, shares)
-        estimate = accuracy.bounded_by(
-            with_head, float((by_head.argmax(dim=1) != new).float().mean()), estimate
-        )
-        before = accuracy.estimate_accuracy(accuracy.belief_in(fit, original.logits), original.logits, shares)
-        verdict = verdict_between(before, estimate, old, new)
+    fit = result.repaired.fit
+    logits = result.adapted.outputs.logits
+    old, new = result.original.outputs.logits.argmax(dim=1), logits.argmax(dim=1)
+    if is_guarded(job.settings):
+        estimate = _estimate_after_fit(job, fit, logits, _can_see(result.repair))
     else:
-        belief = accuracy.belief_on_later_images(fit, after.logits)
-        estimate = accuracy.estimate_accuracy(belief, after.logits, shares, _can_see(result.repair))
-        verdict = result.adapted.verdict
-        if result.repair.kept != "original":
-            before = accuracy.estimate_accuracy(
-                _own_belief(result.adapter, original), original.logits, shares
-            )
-            verdict = verdict_between(before, estimate, old, new)
+        estimate = _estimate_after_any_method(job, result.original, result.adapted.outputs)
 
+    # The judge of the head knows only the features that the head was fitted to.
+    verdict = result.adapted.verdict
+    if verdict is None or result.repair.kept != "original":
+        verdict = verdict_between(_estimate_of_original(job, result.original), estimate, old, new)
     verdict = verdict.rejecting(float((fit.labels < 0).float().mean()))
     if verdict.verdict == GOOD and torch.equal(old, new):
         verdict = verdict_on_no_change()
+    verdict = verdict._replace(reasons=[*verdict.reasons, *result.adapted.notes])
+
     # A backbone that was trained on the labelled images knows them, so they cannot test it.
     if result.kept != "fine-tuned":
-        estimate = accuracy.corrected_by_labels(estimate, belief, result.adapter, result.evidence)
-    return Assessment(verdict, estimate, _warning(job, model, estimate, after.logits))
+        belief = accuracy.belief_on_later_images(fit, logits)
+        estimate = accuracy.corrected_by_labels(
+            estimate, belief, result.repaired.adapter, result.repaired.evidence
+        )
+    untried = [*result.repair.untried, *_held_back_by_the_chain(model, result, estimate, data)]
+    return Assessment(verdict, estimate, _warning(job, model, estimate, logits), untried)
 
 
-def _own_belief(adapter: Adapter, evidence: Evidence) -> float:
-    """The belief in a model's predictions, by a new labelling of its own outputs."""
+def judge_repair(job: Job, original: Features, repair: Repair, repaired: Features) -> tuple[float, bool]:
+    """The estimated accuracy after a repair and its head, and whether their verdict is one of harm."""
+    logits = _with_fitted_head(repaired)
+    before = _estimate_of_original(job, original)
+    after = _estimate_after_fit(job, repaired.fit, logits, _can_see(repair))
+    verdict = verdict_between(before, after, original.outputs.logits.argmax(dim=1), logits.argmax(dim=1))
+    return after.accuracy, verdict.is_harmful
+
+
+def _estimate_of_original(job: Job, original: Features) -> Estimate:
+    logits = original.outputs.logits
+    belief = accuracy.belief_in(original.fit, logits)
+    return accuracy.estimate_accuracy(belief, logits, _stated_shares(job, original.fit))
+
+
+def _estimate_after_fit(job: Job, fit: Fit, logits: Tensor, can_see: bool = False) -> Estimate:
+    """For a model that has learnt from this `fit`, and now gives these `logits`."""
+    belief = accuracy.belief_on_later_images(fit, logits)
+    return accuracy.estimate_accuracy(belief, logits, _stated_shares(job, fit), can_see)
+
+
+def _estimate_after_any_method(job: Job, original: Features, after: Outputs) -> Estimate:
+    """For a model with other features, whose outputs have not been labelled yet."""
+    evidence = original.evidence._replace(embeddings=after.embeddings, logits=after.logits)
     evidence = evidence.rows(accuracy.bounded_rows(evidence))
-    return accuracy.belief_in(accuracy.fit_again(adapter, evidence), evidence.logits)
+    fit = accuracy.fit_again(original.adapter, evidence)
+    belief = accuracy.belief_in(fit, evidence.logits)
+    estimate = accuracy.estimate_accuracy(belief, after.logits, _stated_shares(job, fit))
+    # The original with a fitted head may be a good model, and then it limits how good this one can be.
+    by_head = _with_fitted_head(original)
+    changed = float((by_head.argmax(dim=1) != after.logits.argmax(dim=1)).float().mean())
+    return accuracy.bounded_by(_estimate_after_fit(job, original.fit, by_head), changed, estimate)
+
+
+def _with_fitted_head(features: Features) -> Tensor:
+    return features.fit.head.apply(features.evidence.embeddings, features.evidence.logits)
+
+
+def _stated_shares(job: Job, fit: Fit) -> Tensor | None:
+    return None if job.settings.class_shares == "auto" else fit.sample.inputs.prior
+
+
+def _held_back_by_the_chain(model: AudoFormer, result: Result, estimate: Estimate, data: Data) -> list[str]:
+    """A sentence on the gain that a run gave up for its chain's earlier images, if that gain is clear."""
+    if not result.remembered:
+        return []
+    whole = _with_fitted_head(result.repaired)
+    by_head = result.repaired.fit.sample.gain_held_back(whole, result.adapted.outputs.logits)
+    by_repair = 100 * ((result.repair.held_back or 0.0) - estimate.accuracy)
+    gain = max(by_head, by_repair)
+    if gain < _CLEAR_GAIN:
+        return []
+    command = model.run and start_afresh_command(model.run.folder, data)
+    return [
+        f"To keep its accuracy on the images of earlier runs, this run held back a gain of about {gain:.0f} "
+        "points. If such images no longer come, start afresh from the original model"
+        + (f": {command}" if command else ".")
+    ]
 
 
 def _can_see(repair: Repair) -> bool:

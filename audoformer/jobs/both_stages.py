@@ -10,7 +10,7 @@ from audoformer.core.caller_state import default_torch_state
 from audoformer.data.image_set import open_images
 from audoformer.errors import InputError
 from audoformer.jobs import source as source_stage
-from audoformer.jobs.adapt import adapt_model, take_labels, take_model
+from audoformer.jobs.adapt import adapt_model, extract_labels, prepare_model
 from audoformer.jobs.arguments import Data, Location, Setting
 from audoformer.jobs.choosing import choose
 from audoformer.jobs.digits import write_digits
@@ -72,7 +72,7 @@ def run(
         The two summaries, as `source` and `adapted`.
     """
     module = source_stage.take_live_backbone(settings)
-    labelled = take_labels(settings)
+    labelled = extract_labels(settings)
     chosen = choose(settings, config, "source", "adapt") | {"classes": None}
     refuse_unused(chosen, settings)
     if "classes" in given(settings):
@@ -109,7 +109,7 @@ def run(
 
         adapt_job.started = time.perf_counter() - seconds_of_checks
         model = load_model(source_job.folder.path)[0]  # after --resume, its weights may be only on the disk
-        lineage = take_model(adapt_job, model, "../source")
+        lineage = prepare_model(adapt_job, model, "../source")
         rules = unused_in_adaptation(model, adapt_job.settings)
         adapt_job.warn_of_unused(rules, among=set(names_for("adapt")) - used_by_source)
         adapted = adapt_model(adapt_job, model, lineage, target, evidence)
@@ -143,7 +143,7 @@ def demo(
         The two summaries, as `source` and `adapted`.
     """
     root = Path(out).expanduser()
-    labelled = take_labels(settings)
+    labelled = extract_labels(settings)
     chosen = DEMO | choose(settings, config, "source", "adapt") | {"classes": None}
     refuse_unused(chosen, settings)
     _stage_folders(out, overwrite, resume, chosen, config)

@@ -13,12 +13,12 @@ from audoformer.core import health
 from audoformer.core.fitting import Fit
 from audoformer.core.later_images import calibrating_scale
 from audoformer.core.outputs import Outputs
-from audoformer.core.verdict import Verdict
 from audoformer.data.image_set import ImageSet
 from audoformer.data.sampling import Stream
 from audoformer.errors import InputError
 from audoformer.jobs.choosing import adaptation
 from audoformer.jobs.job import Job
+from audoformer.jobs.result import Adapted
 from audoformer.models.fingerprint import in_eval_mode
 from audoformer.models.head_update import absorb_exactly, head_inputs, head_outputs, refit, through_head
 from audoformer.models.module_backbone import ModuleBackbone, probe_images
@@ -41,12 +41,6 @@ _MUCH_TO_LEARN = 30.0  # points of holdout agreement short of 100
 _ROOM_TO_LEARN = 90.0  # the head's holdout agreement, in percent
 _IMAGES_TO_MIRROR = 64
 _CLEARLY_MORE_CHANGED = 0.1  # a share of those images
-
-
-class FineTuned(NamedTuple):
-    outputs: Outputs
-    verdict: Verdict
-    holdout_agreement: float
 
 
 class NotKept(NamedTuple):
@@ -109,13 +103,13 @@ def open_feed(job: Job, model: AudoFormer, images: ImageSet) -> PixelFeed:
     return job.open_feed(model, images, job.settings.epochs, needs_pixels, runs_adm)
 
 
-def may_pay(fit: Fit) -> bool:
+def is_worth_fine_tuning(fit: Fit) -> bool:
     """Whether the labels know much that the head could not learn, and the result could be kept."""
     has_room = fit.holdout.agreement < _ROOM_TO_LEARN
     return has_room and fit.sample.shows_every_class and not fit.verdict.is_harmful
 
 
-def train_as_told(job: Job, model: AudoFormer, feed: PixelFeed, fit: Fit, before: Outputs) -> FineTuned:
+def train_as_told(job: Job, model: AudoFormer, feed: PixelFeed, fit: Fit, before: Outputs) -> Adapted:
     """For a method or a rate that the user chose. The result is kept, whatever its verdict."""
     settings = job.settings
     refits = settings.method == AudoFormerMethod.name and settings.refit
@@ -127,12 +121,12 @@ def train_as_told(job: Job, model: AudoFormer, feed: PixelFeed, fit: Fit, before
         assert isinstance(trainer.method, AudoFormerMethod)
         refit(model, after, trainer.method.targets_of(slice(None)))
         after = through_head(model, after)
-    return FineTuned(after, fit.sample.verdict_on(after.logits), fit.sample.agreement_with(after.logits))
+    return Adapted("fine-tuned", after, None, fit.sample.agreement_with(after.logits))
 
 
 def train_and_check(
     job: Job, model: AudoFormer, feed: PixelFeed, fit: Fit, before: Outputs
-) -> FineTuned | NotKept:
+) -> Adapted | NotKept:
     """Train without the held-out images. On those, it must do as well as a head that never saw them."""
     held_out = fit.holdout.rows[fit.labels[fit.holdout.rows] >= 0].cpu()
     # Each process has made its own fit, and unlike cards may round differently, so all take the first one's.
@@ -190,7 +184,7 @@ def train_and_check(
     if verdict.is_harmful or verdict.rank > fit.verdict.rank:
         return undone("it was riskier than the head alone")
     agreed = int((unseen.argmax(dim=1) == fit.labels[rows]).sum())
-    return FineTuned(after, verdict, 100 * agreed / len(rows))
+    return Adapted("fine-tuned", after, verdict, 100 * agreed / len(rows))
 
 
 @torch.no_grad()

@@ -45,7 +45,7 @@ class GivenEvidence:
 def open_given_evidence(job: Job, model: AudoFormer, labelled: Any) -> GivenEvidence:
     """`labelled` is the `labels` keyword as it was given. Without it, a config file may name some."""
     settings = job.settings
-    _require_usable(settings)
+    require_usable_evidence(settings)
     given = GivenEvidence(settings.class_shares)
     if settings.class_shares not in ("auto", "equal"):
         given.class_shares = read_shares(settings.class_shares, model.classes).tolist()
@@ -92,7 +92,7 @@ def _settle_labels_of_no_class(job: Job, labels: GivenLabels) -> GivenLabels:
     return labels
 
 
-def _require_usable(settings: Settings) -> None:
+def require_usable_evidence(settings: Settings) -> None:
     if settings.epochs == 0 and not is_guarded(settings):
         raise InputError(
             "--epochs 0 would change nothing: only the default method, with --refit and its own labels, "

@@ -3,32 +3,44 @@
 from typing import Literal, NamedTuple
 
 from audoformer.core import memory
-from audoformer.core.adapter import Adapter
+from audoformer.core.adapter import Adapter, fit_of
 from audoformer.core.evidence import Evidence
+from audoformer.core.fitting import Fit
 from audoformer.core.outputs import Outputs
 from audoformer.core.verdict import Verdict
 from audoformer.jobs.repair import Repair
-from audoformer.runs.predictions import Decision
+
+
+class Features(NamedTuple):
+    """The images as one version of the model sees them, and the head that was fitted to that."""
+
+    outputs: Outputs
+    evidence: Evidence
+    """Those outputs as `adapter` was given them, with the guide's and the given labels."""
+    adapter: Adapter
+
+    @property
+    def fit(self) -> Fit:
+        return fit_of(self.adapter)
 
 
 class Adapted(NamedTuple):
-    """What fitting the head, and any fine-tuning, made of the repaired model."""
+    """What fitting the head, and any fine-tuning, made of the model."""
 
     kept: Literal["original", "head", "fine-tuned"]
     outputs: Outputs
-    verdict: Verdict
+    verdict: Verdict | None
+    """On these steps alone. A method that trains as it is told has none."""
     holdout_agreement: float
+    notes: tuple[str, ...] = ()
+    """Further reasons for the run's verdict, such as why fine-tuning was not kept."""
 
 
 class Result(NamedTuple):
-    """What the steps of an adaptation gave, in their order."""
-
-    original: Outputs
-    original_decision: Decision
+    original: Features
     repair: Repair
-    evidence: Evidence
-    """What the adapter was fitted to."""
-    adapter: Adapter
+    repaired: Features
+    """The same as `original` where no repair was kept."""
     adapted: Adapted
     earlier: memory.Memory | None
     """The remembered images of the chain's earlier runs."""

@@ -62,8 +62,8 @@ def test_one_class_for_all_images_may_be_blindness_unless_the_shares_say_so():
 
 def test_a_model_that_overturns_a_good_one_is_bad_however_sure_it_is():
     good, sure = Estimate(0.95, 0.9, 0.99, False), Estimate(0.98, 0.94, 1.0, False)
-    assert accuracy.bounded_by(good, 0.8, sure)[:3] == pytest.approx((0.3, 0.1, 0.3))
-    assert accuracy.bounded_by(good, 0.1, sure) == sure
+    assert accuracy.bounded_by(good, 0.8, sure)[:3] == pytest.approx((0.25, 0.1, 0.3))
+    assert accuracy.bounded_by(good, 0.05, sure) == sure
     assert accuracy.bounded_by(Estimate(0.4, 0.1, 0.9, True), 0.8, sure) == sure
 
 

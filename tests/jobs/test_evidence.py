@@ -162,7 +162,7 @@ def test_labels_may_be_given_several_times(command, tmp_path, target_images):
     line = (
         "adapt --model {model} --data {target} --epochs 0 --overwrite --out {tmp}/o --labels {tmp}/bike.txt"
     )
-    for more, scored in (("", 36), (" --labels {tmp}/mug.txt", 35)):
+    for more, scored in (("", 35), (" --labels {tmp}/mug.txt", 34)):  # "none" is a label too
         status, _, err = command(line + more)
         assert status == 0 and "no such class" not in err
         assert json.loads((tmp_path / "o/summary.json").read_text())["scored_images"] == scored
