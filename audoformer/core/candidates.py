@@ -26,6 +26,8 @@ FEWEST_IMAGES = 10
 _NEIGHBOURS = 5
 _WEIGHT_OF_SHIFT = 0.5
 _LEAD_OF_THE_ORIGINAL = 0.05
+_LATE_SHIFT_OF_A_CAMERA = 0.08
+_LEAD_WITHOUT_A_CAMERA = 0.15
 _PRICE_OF_NOISE = 0.8
 _WORTH_OF_A_STEP = 0.06
 _WEIGHT_OF_ANSWERS = 2.0  # those of the given labels, and those of a guide
@@ -45,6 +47,8 @@ class Candidate(NamedTuple):
     second_view_logits: Tensor
     remaining_shift: float
     """How far its early layers' statistics are from those of the images."""
+    late_shift: float
+    """How far its late layers' stored statistics were, with the layers before them renewed."""
 
 
 def choose_renewal(
@@ -59,9 +63,13 @@ def choose_renewal(
     # Scores from few images are noisy, and a bold renewal has the most to lose. Many images favour it.
     price_of_a_step = _PRICE_OF_NOISE / math.sqrt(len(labels)) - _WORTH_OF_A_STEP
     best = max(range(len(scores)), key=lambda step: scores[step] - step * price_of_a_step)
+    lead = scores[best] - _score(original, labels, guide_logits)
+    if renewals[-1].late_shift > _LATE_SHIFT_OF_A_CAMERA:
+        # Undoing a camera's change brings the late layers back. It did not, so the stored statistics are of
+        # other things, as under a head that was fitted on a frozen backbone, and their shift proves nothing.
+        return best if lead > _LEAD_WITHOUT_A_CAMERA else None
     shift_removed = original.remaining_shift - renewals[best].remaining_shift
-    lead = scores[best] - _score(original, labels, guide_logits) + _WEIGHT_OF_SHIFT * shift_removed
-    return best if lead > _LEAD_OF_THE_ORIGINAL else None
+    return best if lead + _WEIGHT_OF_SHIFT * shift_removed > _LEAD_OF_THE_ORIGINAL else None
 
 
 def self_training_may_pay(fit: Fit) -> bool:

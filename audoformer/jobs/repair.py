@@ -82,7 +82,9 @@ def repair_features(
 
     views = turned_and_zoomed(inputs, torch.Generator().manual_seed(job.settings.seed))
     view_logits = _embed_sample(job, model, views).logits
-    original = Candidate(evidence.embeddings[rows], evidence.logits[rows], view_logits, shift)
+    original = Candidate(
+        evidence.embeddings[rows], evidence.logits[rows], view_logits, shift, with_no_change.late_shift
+    )
     renewals, statistics = [], []
     stored = copy_statistics(model.backbone)
     for caution in job.reporter.track(CAUTIONS, "Trying new statistics"):
@@ -128,7 +130,9 @@ def _renew(job: Job, model: AudoFormer, inputs: Tensor, views: Tensor, caution: 
     renewal = Renewal(caution)
     plain = _embed_sample(job, model, inputs, renewal)
     view_logits = _embed_sample(job, model, views).logits
-    return Candidate(head_inputs(model, plain), plain.logits, view_logits, renewal.remaining_shift)
+    return Candidate(
+        head_inputs(model, plain), plain.logits, view_logits, renewal.remaining_shift, renewal.late_shift
+    )
 
 
 @torch.no_grad()

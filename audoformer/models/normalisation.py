@@ -71,6 +71,8 @@ def visiting_layers(module: nn.Module, visit: Visit) -> Iterator[None]:
 class Renewal:
     """A `Visit` that moves each layer's statistics towards those of the images that have passed so far.
 
+    A layer's shift is the mean squared distance between the two, in standard deviations.
+
     Images differ from each other, so another mix of classes would shift a layer's statistics even if the
     camera were the same. Each layer therefore moves only by the share of its shift that exceeds `caution`
     times the spread between images, as a James-Stein estimate does. A caution of 0 is plain AdaBN, and an
@@ -82,17 +84,20 @@ class Renewal:
         # By the identity of a layer's buffer, because a traced module has no layer objects.
         self._stored: dict[int, Statistics] = {}
         self._of_each_image: dict[int, list[Statistics]] = {}
+        self._met: dict[int, Tensor] = {}
         self._remaining: dict[int, Tensor] = {}
 
     @property
     def remaining_shift(self) -> float:
-        """The early layers' mean squared distance from the images' statistics, in standard deviations.
-
-        A camera shifts the first half of the layers most. The mix of classes shifts the second half.
-        """
+        """The shift that is left in the first half of the layers, which a camera moves most."""
         shifts = list(self._remaining.values())
-        early = shifts[: math.ceil(len(shifts) / 2)]
-        return float(torch.stack(early).mean()) if early else 0.0
+        return _mean_of(shifts[: math.ceil(len(shifts) / 2)])
+
+    @property
+    def late_shift(self) -> float:
+        """The shift that each layer of the second half met, with the layers before it renewed already."""
+        shifts = list(self._met.values())
+        return _mean_of(shifts[len(shifts) // 2 :])
 
     def __call__(self, inputs: Tensor, buffers: Statistics) -> None:
         layer = id(buffers.mean)
@@ -119,6 +124,7 @@ class Renewal:
         spread = (spread_of_means + spread_of_scales).mean()
 
         amount = (1 - self._caution * spread / shift).nan_to_num(nan=0.0).clamp(min=0)
+        self._met[layer] = shift
         self._remaining[layer] = shift * (1 - amount).square()
         buffers.mean.copy_(stored.mean + amount * (mean - stored.mean))
         # Contrast is a factor, so the variance moves on a logarithmic scale.
@@ -134,6 +140,10 @@ def statistics_of_each_image(inputs: Tensor) -> Statistics:
         means.append(values.mean(dim=2))
         variances.append(values.sub_(means[-1][:, :, None]).square_().mean(dim=2))
     return Statistics(torch.cat(means), torch.cat(variances))
+
+
+def _mean_of(shifts: list[Tensor]) -> float:
+    return float(torch.stack(shifts).mean()) if shifts else 0.0
 
 
 def _layers_with_statistics(module: nn.Module) -> list[Any]:

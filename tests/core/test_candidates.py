@@ -8,18 +8,24 @@ TRUTH = torch.arange(120) % 3
 NO_LABELS = torch.full((120,), -1)
 
 
-def candidate(predicted, shift=0.0, unsteady=0):
+def candidate(predicted, shift=0.0, unsteady=0, late_shift=0.0):
     """Its neighbours agree with each image, and the first `unsteady` second views do not."""
     logits = torch.eye(3)[predicted]
     embeddings = logits + 0.01 * torch.randn(120, 3, generator=torch.Generator().manual_seed(0))
     views = torch.cat([logits[:unsteady].roll(1, dims=1), logits[unsteady:]])
-    return Candidate(embeddings, logits, views, shift)
+    return Candidate(embeddings, logits, views, shift, late_shift)
 
 
 def test_one_steady_class_is_kept_unless_the_early_layers_are_far_off():
     renewals = [candidate(TRUTH, unsteady=48)]
     assert choose_renewal(candidate(0 * TRUTH, shift=0.1), renewals, NO_LABELS, None) is None
     assert choose_renewal(candidate(0 * TRUTH, shift=2.0), renewals, NO_LABELS, None) == 0
+
+
+def test_a_shift_that_stays_in_the_late_layers_is_no_camera():
+    renewals = [candidate(TRUTH, late_shift=0.3)]
+    assert choose_renewal(candidate(TRUTH, shift=2.0, unsteady=12), renewals, NO_LABELS, None) is None
+    assert choose_renewal(candidate(TRUTH, shift=2.0, unsteady=60), renewals, NO_LABELS, None) == 0
 
 
 def test_a_bolder_renewal_has_to_win_by_more_than_noise():

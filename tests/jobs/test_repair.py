@@ -144,6 +144,23 @@ def test_the_same_camera_keeps_its_statistics_whichever_classes_it_sees(tmp_path
     assert not changed(tmp_path / "run", cnn)
 
 
+def test_a_head_that_was_fitted_on_a_frozen_backbone_keeps_its_statistics(tmp_path, cnn):
+    """The statistics are those of noise, so they are far from these images, which the head suits."""
+    model = copy.deepcopy(cnn).train()
+    model[1].momentum = model[4].momentum = 1.0
+    model(torch.randn(32, 3, SIDE, SIDE, generator=torch.Generator().manual_seed(0)))
+    pictures, labels = stripes(96, seed=0)
+    embeddings = model.eval()[:-1](as_inputs(pictures)).detach()
+    optimiser = torch.optim.Adam(model[-1].parameters(), 0.01)
+    for _ in range(100):
+        optimiser.zero_grad()
+        F.cross_entropy(model[-1](embeddings), labels).backward()
+        optimiser.step()
+    images = saved(tmp_path / "images", *stripes(60, seed=3))
+    assert audoformer.adapt(model, images, tmp_path / "run", **HOW).accuracy_before > 95
+    assert not changed(tmp_path / "run", model)
+
+
 def test_epochs_0_changes_only_the_head(tmp_path, cnn, dim):
     audoformer.adapt(cnn, dim, tmp_path, epochs=0, **HOW)
     assert not changed(tmp_path, cnn)
