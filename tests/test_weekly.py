@@ -10,11 +10,11 @@ import pytest
 import audoformer
 from audoformer.reports.stored_run import StoredRun
 from tests.jobs.test_review_page import Tab, ask
-from tests.models.libraries import test_class_names
+from tests.models.libraries import conftest
 from tests.support import CLASSES, predictions, write_images
 from tests.test_docs import ROOT, blocks, commands
 
-towers = test_class_names.towers
+towers = conftest.towers
 
 
 @pytest.mark.parametrize("towers", ["Siglip"], indirect=True)

@@ -2,8 +2,8 @@
 
 The labelling gives each image a probability for every class, from its neighbours and the class centroids as
 well as from the model's logits. The mean probability of the classes that a model predicts is the labelling's
-belief in that model. It is far better calibrated than the model's own confidence, and the estimate is that
-belief with a small correction, which `python -m benchmarks.suite.estimate` fits.
+belief in that model. The estimate is a logistic regression on that belief and, with less weight, on the
+model's own confidence. `python -m benchmarks.suite.estimate` fits its three constants.
 
 It cannot see a whole group of images that has the wrong name, since such a group looks just as tidy.
 """
@@ -20,11 +20,14 @@ from audoformer.core.judge import effective_classes
 from audoformer.core.memory import capacity
 from audoformer.core.verdict import Estimate
 
-# All three are on the scale of log-odds.
-_OPTIMISM = 0.15
+# All these are on the scale of log-odds.
+_WEIGHT_OF_BELIEF = 0.8
+_WEIGHT_OF_CONFIDENCE = 0.4
+_INTERCEPT = -0.5
 _RANGE_BELOW = 1.1
 _RANGE_ABOVE = 0.8
 
+_MOST_CONFIDENCE = 0.92  # more than this comes from long training, and tells nothing of the accuracy
 _WIDENING_BY_SKEW = 3.0  # the accuracy on a few classes is far less sure than the mean over all
 _WORTH_IN_LABELS = 15  # so many random labels measure the accuracy about as well as the estimate does
 _LABEL_FOLDS = 3
@@ -50,11 +53,20 @@ def belief_on_later_images(fit: Fit, logits: Tensor) -> float:
     return min(belief_in(fit, logits), fit.holdout.expected_accuracy)
 
 
+def mean_confidence(logits: Tensor) -> float:
+    return min(float(logits.softmax(dim=1).amax(dim=1).mean()), _MOST_CONFIDENCE)
+
+
 def estimate_accuracy(
-    belief: float, logits: Tensor, stated_shares: Tensor | None = None, can_see: bool = False
+    belief: float,
+    confidence: float,
+    logits: Tensor,
+    stated_shares: Tensor | None = None,
+    can_see: bool = False,
 ) -> Estimate:
     """The estimate for a model that gives these `logits`, from the labelling's `belief` in it.
 
+    `confidence` is the model's `mean_confidence` from before any training on these images, which inflates it.
     `can_see` says that the images are known to fit the model's normalisation statistics.
     """
     count, classes = logits.shape
@@ -67,7 +79,7 @@ def estimate_accuracy(
     if expected_classes > 1:
         diversity = min(math.log(predicted_classes) / math.log(expected_classes), 1.0)
 
-    centre = log_odds(belief) - _OPTIMISM
+    centre = _WEIGHT_OF_BELIEF * log_odds(belief) + _WEIGHT_OF_CONFIDENCE * log_odds(confidence) + _INTERCEPT
     widening = 1 + _WIDENING_BY_SKEW * (1 - diversity) ** 2
     accuracy = _share(centre)
     low = _share(centre - widening * _RANGE_BELOW)

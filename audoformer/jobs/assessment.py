@@ -41,7 +41,7 @@ def assess(job: Job, model: AudoFormer, result: Result, data: Data) -> Assessmen
     logits = result.adapted.outputs.logits
     old, new = result.original.outputs.logits.argmax(dim=1), logits.argmax(dim=1)
     if is_guarded(job.settings):
-        estimate = _estimate_after_fit(job, fit, logits, _can_see(result.repair))
+        estimate = _estimate_after_repair(job, result.original, result.repair, result.repaired, logits)
     else:
         estimate = _estimate_after_any_method(job, result.original, result.adapted.outputs)
 
@@ -68,7 +68,7 @@ def judge_repair(job: Job, original: Features, repair: Repair, repaired: Feature
     """The estimated accuracy after a repair and its head, and whether their verdict is one of harm."""
     logits = _with_fitted_head(repaired)
     before = _estimate_of_original(job, original)
-    after = _estimate_after_fit(job, repaired.fit, logits, _can_see(repair))
+    after = _estimate_after_repair(job, original, repair, repaired, logits)
     verdict = verdict_between(before, after, original.outputs.logits.argmax(dim=1), logits.argmax(dim=1))
     return after.accuracy, verdict.is_harmful
 
@@ -76,13 +76,20 @@ def judge_repair(job: Job, original: Features, repair: Repair, repaired: Feature
 def _estimate_of_original(job: Job, original: Features) -> Estimate:
     logits = original.outputs.logits
     belief = accuracy.belief_in(original.fit, logits)
-    return accuracy.estimate_accuracy(belief, logits, _stated_shares(job, original.fit))
+    return accuracy.estimate_accuracy(
+        belief, accuracy.mean_confidence(logits), logits, _stated_shares(job, original.fit)
+    )
 
 
-def _estimate_after_fit(job: Job, fit: Fit, logits: Tensor, can_see: bool = False) -> Estimate:
-    """For a model that has learnt from this `fit`, and now gives these `logits`."""
-    belief = accuracy.belief_on_later_images(fit, logits)
-    return accuracy.estimate_accuracy(belief, logits, _stated_shares(job, fit), can_see)
+def _estimate_after_repair(
+    job: Job, original: Features, repair: Repair, repaired: Features, logits: Tensor
+) -> Estimate:
+    """For a model that has learnt from the `repaired` features' fit, and now gives these `logits`."""
+    untrained = original if repair.kept == "fine-tuned" else repaired
+    confidence = accuracy.mean_confidence(untrained.outputs.logits)
+    belief = accuracy.belief_on_later_images(repaired.fit, logits)
+    shares = _stated_shares(job, repaired.fit)
+    return accuracy.estimate_accuracy(belief, confidence, logits, shares, _can_see(repair))
 
 
 def _estimate_after_any_method(job: Job, original: Features, after: Outputs) -> Estimate:
@@ -91,11 +98,13 @@ def _estimate_after_any_method(job: Job, original: Features, after: Outputs) -> 
     evidence = evidence.rows(accuracy.bounded_rows(evidence))
     fit = accuracy.fit_again(original.adapter, evidence)
     belief = accuracy.belief_in(fit, evidence.logits)
-    estimate = accuracy.estimate_accuracy(belief, after.logits, _stated_shares(job, fit))
+    confidence = accuracy.mean_confidence(original.outputs.logits)
+    estimate = accuracy.estimate_accuracy(belief, confidence, after.logits, _stated_shares(job, fit))
     # The original with a fitted head may be a good model, and then it limits how good this one can be.
     by_head = _with_fitted_head(original)
     changed = float((by_head.argmax(dim=1) != after.logits.argmax(dim=1)).float().mean())
-    return accuracy.bounded_by(_estimate_after_fit(job, original.fit, by_head), changed, estimate)
+    with_head = _estimate_after_repair(job, original, Repair("original", []), original, by_head)
+    return accuracy.bounded_by(with_head, changed, estimate)
 
 
 def _with_fitted_head(features: Features) -> Tensor:

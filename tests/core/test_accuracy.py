@@ -11,12 +11,12 @@ from audoformer.core.verdict import Estimate, verdict_between
 
 
 def clusters(noise, count=400, classes=5, seed=0):
-    """Embeddings around one centre for each class, a head that reads those centres, and the labels."""
+    """Embeddings around one centre for each class, a calibrated head's logits, and the labels."""
     random = torch.Generator().manual_seed(seed)
     centres = torch.randn(classes, 32, generator=random)
     labels = torch.arange(count) % classes
     embeddings = centres[labels] + noise * torch.randn(count, 32, generator=random)
-    return embeddings, embeddings @ centres.T - centres.square().sum(dim=1) / 2, labels
+    return embeddings, (embeddings @ centres.T - centres.square().sum(dim=1) / 2) / noise**2, labels
 
 
 def about(share, may_be_blind=False):
@@ -28,7 +28,7 @@ def estimate_of(embeddings, logits, labels=None):
     adapter = Adapter().fit(embeddings, logits, labels=given)
     adapted = adapter.predict_proba(embeddings, logits).log()
     belief = accuracy.belief_on_later_images(fit_of(adapter), adapted)
-    estimate = accuracy.estimate_accuracy(belief, adapted)
+    estimate = accuracy.estimate_accuracy(belief, accuracy.mean_confidence(logits), adapted)
     return accuracy.corrected_by_labels(
         estimate, belief, adapter, Evidence(embeddings, logits, given)
     ), adapted
@@ -45,19 +45,19 @@ def test_the_range_holds_the_accuracy_of_good_and_bad_models():
     assert estimates[0] > 0.95 > estimates[1] > 0.7 > estimates[2]
 
 
-def test_the_models_own_confidence_plays_no_part():
-    embeddings, logits, _ = clusters(4)
-    sure, unsure = (estimate_of(embeddings, scale * logits)[0].accuracy for scale in (100, 0.01))
-    assert sure == pytest.approx(unsure, abs=0.01)
+def test_overconfidence_does_not_make_a_bad_model_look_good():
+    embeddings, logits, _ = clusters(6)
+    sure, surer = (estimate_of(embeddings, scale * logits)[0].accuracy for scale in (30, 3000))
+    assert sure == pytest.approx(surer, abs=0.01) and sure < 0.75
 
 
 def test_one_class_for_all_images_may_be_blindness_unless_the_shares_say_so():
     logits = torch.tensor([9.0, 0, 0, 0, 0]).expand(200, -1)
-    blind = accuracy.estimate_accuracy(0.99, logits)
+    blind = accuracy.estimate_accuracy(0.99, 0.99, logits)
     assert blind.may_be_blind and blind.low == pytest.approx(0.2) and blind.accuracy < 0.6 < 0.95 < blind.high
-    stated = accuracy.estimate_accuracy(0.99, logits, torch.tensor([1.0, 0, 0, 0, 0]))
+    stated = accuracy.estimate_accuracy(0.99, 0.99, logits, torch.tensor([1.0, 0, 0, 0, 0]))
     assert not stated.may_be_blind and stated.accuracy > 0.95
-    assert accuracy.estimate_accuracy(0.99, logits, can_see=True).accuracy > 0.95
+    assert accuracy.estimate_accuracy(0.99, 0.99, logits, can_see=True).accuracy > 0.95
 
 
 def test_a_model_that_overturns_a_good_one_is_bad_however_sure_it_is():

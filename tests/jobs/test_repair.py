@@ -133,8 +133,10 @@ def test_a_traced_module_is_repaired(tmp_path, traced, dim):
 
 
 def test_a_chain_keeps_the_statistics_of_its_earlier_images(tmp_path, traced, cnn, dim):
-    assert audoformer.adapt(traced, dim, tmp_path, **QUICK).kept in ("original", "head")
-    assert not changed(tmp_path, cnn)
+    summary = audoformer.adapt(traced, dim, tmp_path, **QUICK)
+    assert summary.kept in ("original", "head") and not changed(tmp_path, cnn)
+    (held_back,) = summary.health["untried"]
+    assert "held back a gain of about" in held_back and "start afresh" in held_back
 
 
 @pytest.mark.parametrize("classes", [(0, 1, 2), (0, 1), (2,)])
