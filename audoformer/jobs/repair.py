@@ -47,17 +47,15 @@ class Repair(NamedTuple):
     shift: float | None = None
     """How far the images are from the original's statistics, if that was measured. See `Renewal`."""
     held_back: float | None = None
-    """Where a repair won but was not allowed: the percent of the predictions that it would have changed."""
+    """The estimated accuracy, from 0 to 1, of a repair that was undone to protect a chain."""
 
 
 def may_repair(model: AudoFormer, settings: Settings) -> bool:
     return settings.repairs and bool(copy_statistics(model.backbone))
 
 
-def repair_features(
-    job: Job, model: AudoFormer, images: ImageSet, evidence: Evidence, hold_back: bool = False
-) -> Repair:
-    """Leaves the best of the candidates in `model` or, with `hold_back`, only finds out which that is."""
+def repair_features(job: Job, model: AudoFormer, images: ImageSet, evidence: Evidence) -> Repair:
+    """Leaves the best of the candidates in `model`. `evidence` has the original's outputs."""
     if not may_repair(model, job.settings):
         return Repair("original", [])
     affordable = affordable_images(job, model, images, passes=2 * (1 + len(CAUTIONS)))
@@ -96,9 +94,6 @@ def repair_features(
     best = job.processes.collect(choose_renewal(original, renewals, evidence.labels[rows], guide_logits))[0]
     if best is None:
         return Repair("original", [], shift)
-    if hold_back:
-        is_changed = renewals[best].logits.argmax(dim=1) != original.logits.argmax(dim=1)
-        return Repair("original", [], shift, held_back=100 * float(is_changed.float().mean()))
     set_statistics(model.backbone, job.processes.collect(statistics[best])[0])
     job.reporter.say(f"The model's normalisation statistics were renewed from {len(rows):,} images.")
     return Repair("renormalised", [], shift)

@@ -49,11 +49,8 @@ _INCIDENTAL = {
 DEMO: dict[str, Any] = {
     "backbone": "facebook/dinov2-small",
     "image_size": 56,
-    "train_blocks": 4,
     "flip": False,
     "source_epochs": 4,
-    "epochs": 4,
-    "lr": USUAL_RATE,  # digits are so unlike the backbone's images that it has to move far
 }
 _REFERENCE: dict[str, Any] = {
     "precision": "fp32",
