@@ -22,17 +22,18 @@ class Recipe(NamedTuple):
     images_per_domain: int
     altered_looks: int
     """How many corrupted copies of each domain are encoded."""
-    scale: float
-    """The share of the episodes and steps below that is used."""
-
-    def scaled(self, count):
-        return max(1, round(count * self.scale))
+    episode_share: float
+    """The share of each of the `EPISODE_SETS` that is drawn."""
+    labelling_steps: tuple[int, int, int]
+    """For each of the `PHASES`."""
+    judge_steps: int
 
 
 RECIPES = {
-    "full": Recipe(images_per_domain=620, altered_looks=2, scale=1.0),
-    "short": Recipe(images_per_domain=400, altered_looks=1, scale=1 / 3),
-    "tiny": Recipe(images_per_domain=60, altered_looks=1, scale=0.002),  # only shows that the command runs
+    "full": Recipe(620, 2, episode_share=1.0, labelling_steps=(4200, 2000, 6500), judge_steps=20_000),
+    "short": Recipe(400, 1, episode_share=1 / 3, labelling_steps=(1400, 667, 1000), judge_steps=6667),
+    # This one only shows that the command runs.
+    "tiny": Recipe(60, 1, episode_share=0.002, labelling_steps=(2, 2, 2), judge_steps=40),
 }
 
 FOLDS = (("office", "aerial"), ("pacs", "grocery"), ("waste", "shapes", "imagenet", "fashion"))
@@ -59,21 +60,19 @@ EPISODE_SETS = {
 class Phase(NamedTuple):
     episode_sets: tuple[str, ...]
     """A set that is named twice is drawn twice as often."""
-    steps: int
     harm_weight: float
     learning_rate: float
 
 
 PHASES = (
     # The labelling network first learns to gain.
-    Phase(("general", "more general"), steps=4200, harm_weight=25, learning_rate=0.004),
+    Phase(("general", "more general"), harm_weight=25, learning_rate=0.004),
     # Then it learns not to lose, on harder cuts and at a higher price.
-    Phase(("more general", "suite cuts", "wrong names"), steps=2000, harm_weight=45, learning_rate=0.0015),
+    Phase(("more general", "suite cuts", "wrong names"), harm_weight=45, learning_rate=0.0015),
     # Last, it learns not to trust neighbours that share only a background.
-    Phase((*EPISODE_SETS, "misleading"), steps=6500, harm_weight=45, learning_rate=0.002),
+    Phase((*EPISODE_SETS, "misleading"), harm_weight=45, learning_rate=0.002),
 )
 JUDGE_EPISODE_SETS = ("general", "suite cuts", "wrong names", "collapsed", "misleading")
-JUDGE_STEPS = 20_000
 
 
 def train(tasks, data, fashion, work, recipe_name, folds_only=False):
@@ -108,7 +107,7 @@ def train(tasks, data, fashion, work, recipe_name, folds_only=False):
             judge.train_and_write_both,
             network_file=network,
             outcome_files=outcome_files,
-            steps=recipe.scaled(JUDGE_STEPS),
+            steps=recipe.judge_steps,
             provenance={"recipe": recipe_name, "trained_on": trained_on},
         )
 
@@ -181,7 +180,7 @@ def draw_episodes(stages, recipe, tasks, encoded):
             task_folder=tasks,
             encoded=encoded,
             kind=kind,
-            count=recipe.scaled(count),
+            count=round(count * recipe.episode_share),
             seed=name,
         )
         for name, (kind, count) in EPISODE_SETS.items()
@@ -199,7 +198,7 @@ def train_labelling(stages, recipe, episode_files, name, held_out):
                 start_file=after_phase[-1] if after_phase else None,
                 episode_files=[episode_files[episode_set] for episode_set in phase.episode_sets],
                 held_out=held_out,
-                steps=recipe.scaled(phase.steps),
+                steps=recipe.labelling_steps[number],
                 harm_weight=phase.harm_weight,
                 learning_rate=phase.learning_rate,
             )

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from audoformer import Adapter, InputError
 from audoformer.core import features, judge, weights
 from audoformer.core.adapter import fit_of
+from benchmarks.suite import folds
 from tests.core.seen_by import target
 
 CPU = torch.device("cpu")
@@ -55,3 +56,12 @@ def test_the_judges_inputs_stop_growing_with_the_number_of_images(monkeypatch):
 
     # Unbounded, they would grow by half the logarithm of 2.5, which is 0.46.
     assert counted_inputs(each=300) == pytest.approx(counted_inputs(each=120), abs=0.15)
+
+
+def test_each_data_set_has_a_committed_fold_that_never_saw_it():
+    shipped = weights.digest()
+    for dataset in weights.read_metadata(weights.FILE)["trained_on"]:
+        with folds.networks_without(dataset):
+            assert dataset not in weights.read_metadata(weights.FILE)["trained_on"]
+            assert weights.digest() != shipped
+            weights.load_networks(CPU)
