@@ -168,7 +168,7 @@ def test_names_that_look_like_formulas_stay_text(tmp_path, source_model, target_
     [
         ("model.safetensors", lambda content: content[:-100], "damaged"),
         ("config.json", lambda content: content[:-100], "damaged"),
-        ("config.json", lambda content: content.replace(b'version": 3', b'version": 4'), "Upgrade"),
+        ("config.json", lambda content: content.replace(b'version": 4', b'version": 5'), "Upgrade"),
         ("config.json", lambda content: content.replace(b"class_names", b"names"), "lacks 'class_names'"),
     ],
 )

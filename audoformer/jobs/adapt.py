@@ -241,19 +241,18 @@ def _repair(
     (embeddings,) = embed([model], images.batches(), job.settings, job.reporter)
     repaired = fit_head(embeddings)
     # Unlike cards may round differently, so all processes take the first one's decision.
-    estimate, is_harmful = job.processes.collect(judge_repair(job, original, repair, repaired))[0]
-    if not (is_harmful or protects_chain):
+    estimate, is_better = job.processes.collect(judge_repair(job, original, repair, repaired))[0]
+    if is_better and not protects_chain:
         return repair, repaired
 
     set_statistics(model.backbone, statistics)
     for weight, value in norm_weights.items():
         weight.data.copy_(value)
-    job.reporter.say(
-        "That repair was undone, to keep the earlier images." if protects_chain else "That repair was undone."
-    )
-    if is_harmful:
-        return Repair("original", ["A repair of the features was undone, as likely to do harm."]), original
-    return Repair("original", [], held_back=estimate), original
+    if is_better:
+        job.reporter.say("That repair was undone, to keep the earlier images.")
+        return Repair("original", [], held_back=estimate), original
+    reason = "A repair of the features was undone, since the model is expected to do better without it."
+    return Repair("original", [reason]), original
 
 
 def _remembered_images(lineage: Lineage, evidence: Evidence) -> memory.Memory | None:

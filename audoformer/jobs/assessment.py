@@ -65,12 +65,16 @@ def assess(job: Job, model: AudoFormer, result: Result, data: Data) -> Assessmen
 
 
 def judge_repair(job: Job, original: Features, repair: Repair, repaired: Features) -> tuple[float, bool]:
-    """The estimated accuracy after a repair and its head, and whether their verdict is one of harm."""
+    """The estimated accuracy after a repair and its head, and whether the repair is worth keeping.
+
+    It must not be judged harmful, and must be expected to do as well as a new head alone.
+    """
     logits = _with_fitted_head(repaired)
     before = _estimate_of_original(job, original)
     after = _estimate_after_repair(job, original, repair, repaired, logits)
     verdict = verdict_between(before, after, original.outputs.logits.argmax(dim=1), logits.argmax(dim=1))
-    return after.accuracy, verdict.is_harmful
+    by_head = _estimate_with_head_alone(job, original)
+    return after.accuracy, not verdict.is_harmful and after.accuracy >= by_head.accuracy
 
 
 def _estimate_of_original(job: Job, original: Features) -> Estimate:
@@ -79,6 +83,11 @@ def _estimate_of_original(job: Job, original: Features) -> Estimate:
     return accuracy.estimate_accuracy(
         belief, accuracy.mean_confidence(logits), logits, _stated_shares(job, original.fit)
     )
+
+
+def _estimate_with_head_alone(job: Job, original: Features) -> Estimate:
+    no_repair = Repair("original", [])
+    return _estimate_after_repair(job, original, no_repair, original, _with_fitted_head(original))
 
 
 def _estimate_after_repair(
@@ -103,8 +112,7 @@ def _estimate_after_any_method(job: Job, original: Features, after: Outputs) -> 
     # The original with a fitted head may be a good model, and then it limits how good this one can be.
     by_head = _with_fitted_head(original)
     changed = float((by_head.argmax(dim=1) != after.logits.argmax(dim=1)).float().mean())
-    with_head = _estimate_after_repair(job, original, Repair("original", []), original, by_head)
-    return accuracy.bounded_by(with_head, changed, estimate)
+    return accuracy.bounded_by(_estimate_with_head_alone(job, original), changed, estimate)
 
 
 def _with_fitted_head(features: Features) -> Tensor:

@@ -97,8 +97,11 @@ def check_mirroring(job: Job, model: AudoFormer, images: ImageSet) -> None:
 
 
 def open_feed(job: Job, model: AudoFormer, images: ImageSet) -> PixelFeed:
-    check_mirroring(job, model, images)
     needs_pixels = adaptation(job.settings.method).needs_pixels
+    caches_views = not needs_pixels and model.backbone.state_shape is not None
+    # A single cached view is the centre crop, which is never mirrored.
+    if not (caches_views and min(job.settings.cached_views, job.settings.epochs) == 1):
+        check_mirroring(job, model, images)
     runs_adm = adm_use_in_training(model, job.settings) != "never"
     return job.open_feed(model, images, job.settings.epochs, needs_pixels, runs_adm)
 

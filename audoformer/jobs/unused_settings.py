@@ -46,8 +46,6 @@ def unused_by_the_method(settings: Settings, names: Collection[str]) -> Iterator
     of_some_method = {name for name in names if name in METHOD_SETTINGS or name not in SETTINGS}
     others = of_some_method - settings_read_by(adaptation(settings.method))
     yield NoEffect(others, f"on --method {settings.method}", is_refused=True)
-    if "guide" in others:
-        yield NoEffect(["prompt"], f"on --method {settings.method}, which takes no guide", is_refused=True)
     if settings.pseudo_labels != "centroids" and "temperature" not in settings.own:
         yield NoEffect(["temperature"], "without --pseudo-labels centroids", is_refused=True)
 

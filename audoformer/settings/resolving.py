@@ -145,5 +145,5 @@ def resolve(chosen: Mapping[str, Any], inherited: Mapping[str, Any] | None = Non
         is_automatic=is_automatic,
         checks_flip=values.get("checks_flip", "flip" not in chosen),
     )
-    may_change_features = is_automatic or settings.epochs > 0
+    may_change_features = is_automatic or (settings.epochs > 0 and settings.train_blocks is None)
     return replace(settings, repairs=values.get("repairs", is_guarded(settings) and may_change_features))

@@ -344,9 +344,14 @@ def test_no_other_module_changes_a_file():
         for node in ast.walk(ast.parse(file.read_bytes()))
         if isinstance(node, ast.Attribute) and node.attr in changing
     }
-    # The first fills a temporary folder, and the second prunes files that prove to be its own.
-    others = {"encoders/original_form.py", "inference/embedding_cache.py"}
-    assert found == {"destination/__init__.py", "destination/staging.py", *others}
+    assert found == {
+        "runs/destination/__init__.py",
+        "runs/destination/staging.py",
+        "models/libraries/original_form.py",  # fills a temporary folder
+        "models/embedding/disk_cache.py",  # prunes files that prove to be its own
+        "reports/progress.py",  # writes a file that a destination has staged
+        "core/adapter_file.py",  # saves atomically, and cannot import the rest of the package
+    }
 
 
 def test_a_later_run_of_a_chain_does_not_replace_the_original(tmp_path, source_model, target_images):
