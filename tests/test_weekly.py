@@ -6,6 +6,7 @@ import webbrowser
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import audoformer
 from audoformer.reports.stored_run import StoredRun
@@ -18,13 +19,16 @@ towers = conftest.towers
 
 
 @pytest.mark.parametrize("towers", ["Siglip"], indirect=True)
-def test_three_weeks(tmp_path, monkeypatch, towers, command):
+def test_four_weeks(tmp_path, monkeypatch, towers, command):
     monkeypatch.chdir(tmp_path)
     Path("google").mkdir()
     Path("google/siglip-base-patch16-224").symlink_to(towers)
     Path("waste.txt").write_text("\n".join(CLASSES))
     for week, haze in enumerate((0, 0, 0.9), 1):
         write_images(Path(f"week{week}"), (40, 40, 40), seed=week, haze=haze)
+    write_images(Path("week4"), (40, 40, 40), seed=4, haze=0.9)
+    for file in Path("week4").glob("*/*"):
+        Image.eval(Image.open(file), lambda level: level // 5).save(file)
 
     def label_thirty(url):
         try:
@@ -44,3 +48,5 @@ def test_three_weeks(tmp_path, monkeypatch, towers, command):
     assert len(predictions(Path("week2.csv"))) == 120 and "top_2" in predictions(Path("week2.csv"))[0]
     assert not printed[4].startswith("Drift") and json.loads(printed[5])["drift"]
     assert StoredRun(Path("runs/week3")).summary.health["evidence"]["earlier_images"] == 120
+    assert printed[7].startswith("Drift")
+    assert all("Estimated accuracy" in out for out in printed[8:]) and len(printed) == 10

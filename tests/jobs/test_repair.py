@@ -15,7 +15,7 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import audoformer
-from audoformer.jobs import repair
+from audoformer.jobs import assessment, repair
 from tests.support import QUICK, weights
 
 SIDE = 32
@@ -161,6 +161,16 @@ def test_a_head_that_was_fitted_on_a_frozen_backbone_keeps_its_statistics(tmp_pa
     images = saved(tmp_path / "images", *stripes(60, seed=3))
     assert audoformer.adapt(model, images, tmp_path / "run", **HOW).accuracy_before > 95
     assert not changed(tmp_path / "run", model)
+
+
+def test_a_repair_gives_way_to_a_head_that_is_expected_to_do_better(tmp_path, cnn, dim, monkeypatch):
+    estimate = assessment._estimate_with_head_alone
+    monkeypatch.setattr(
+        assessment, "_estimate_with_head_alone", lambda *given: estimate(*given)._replace(accuracy=1.0)
+    )
+    summary = audoformer.adapt(cnn, dim, tmp_path, **HOW)
+    assert summary.kept in ("original", "head") and not changed(tmp_path, cnn)
+    assert "was undone" in summary.health["untried"][0]
 
 
 def test_epochs_0_changes_only_the_head(tmp_path, cnn, dim):
