@@ -321,6 +321,8 @@ def test_a_full_disk_or_a_broken_file_is_reported_and_loses_nothing(run, tab, mo
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    # The idle server must not read the file while this test is halfway through writing it.
+    monkeypatch.setattr(Labelling, "watch", lambda _: None)
     tab.label(2)
     saved, answer = (run / "review.csv").read_bytes(), [tab.state["image"], 0]
     with monkeypatch.context() as patch:
