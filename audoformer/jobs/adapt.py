@@ -47,6 +47,7 @@ from audoformer.runs.results import Summary
 from audoformer.settings import Settings, is_guarded
 from audoformer.training.feeds import PixelFeed
 from audoformer.training.forward import embed_from_feed
+from audoformer.training.placing import views_to_cache
 from audoformer_kernels import knn
 
 
@@ -161,9 +162,8 @@ def _read_and_embed(
     encoders: list[Encoder] = []
     fingerprints: list[Fingerprint] = []
     preprocessings = [model.preprocessing]
-    will_cache_views = settings.cached_views and model.backbone.state_shape is not None
     repairs = may_repair(model, settings)
-    embeds_now = settings.is_automatic or repairs or not (settings.epochs and will_cache_views)
+    embeds_now = settings.is_automatic or repairs or not views_to_cache(model, settings, settings.epochs)
     if embeds_now:
         encoders.append(model.eval())
         fingerprints.append(job.fingerprint)

@@ -15,7 +15,7 @@ from audoformer.jobs.next_commands import start_afresh_command
 from audoformer.jobs.repair import Repair
 from audoformer.jobs.result import Features, Result
 from audoformer.models.network import AudoFormer
-from audoformer.models.normalisation import copy_statistics
+from audoformer.models.normalisation import has_statistics
 from audoformer.settings import is_guarded
 
 _LOW_ACCURACY = 0.7
@@ -161,7 +161,7 @@ def _warning(job: Job, model: AudoFormer, estimate: Estimate, logits: Tensor) ->
         return None
     if not is_guarded(job.settings):
         step = "The default method with thirty labels would help most: label images with `review`."
-    elif not job.settings.repairs and copy_statistics(model.backbone):
+    elif not job.settings.repairs and has_statistics(model.backbone):
         step = "Adapt with no --epochs, so that the run may repair the model's features."
     elif job.settings.labels is None:
         step = "Thirty labels would help most: label images with `review`, and adapt again with --labels."

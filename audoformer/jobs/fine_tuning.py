@@ -33,6 +33,7 @@ from audoformer.training.methods.audoformer import AudoFormerMethod
 from audoformer.training.methods.distillation import Distillation
 from audoformer.training.methods.gsfda import Gsfda
 from audoformer.training.optimiser import LONGEST_MOVE
+from audoformer.training.placing import views_to_cache
 from audoformer.training.trainer import STOP, Trainer
 from audoformer_kernels import mmd
 
@@ -98,9 +99,8 @@ def check_mirroring(job: Job, model: AudoFormer, images: ImageSet) -> None:
 
 def open_feed(job: Job, model: AudoFormer, images: ImageSet) -> PixelFeed:
     needs_pixels = adaptation(job.settings.method).needs_pixels
-    caches_views = not needs_pixels and model.backbone.state_shape is not None
     # A single cached view is the centre crop, which is never mirrored.
-    if not (caches_views and min(job.settings.cached_views, job.settings.epochs) == 1):
+    if views_to_cache(model, job.settings, job.settings.epochs, needs_pixels) != 1:
         check_mirroring(job, model, images)
     runs_adm = adm_use_in_training(model, job.settings) != "never"
     return job.open_feed(model, images, job.settings.epochs, needs_pixels, runs_adm)

@@ -22,6 +22,7 @@ from audoformer.models.network import AudoFormer
 from audoformer.models.normalisation import (
     Renewal,
     copy_statistics,
+    has_statistics,
     set_statistics,
     visiting_layers,
 )
@@ -51,7 +52,7 @@ class Repair(NamedTuple):
 
 
 def may_repair(model: AudoFormer, settings: Settings) -> bool:
-    return settings.repairs and bool(copy_statistics(model.backbone))
+    return settings.repairs and has_statistics(model.backbone)
 
 
 def repair_features(job: Job, model: AudoFormer, images: ImageSet, evidence: Evidence) -> Repair:

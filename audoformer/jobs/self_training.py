@@ -15,7 +15,7 @@ from audoformer.jobs.job import Job
 from audoformer.jobs.repair import Repair, affordable_images
 from audoformer.models.head_update import head_inputs, head_outputs
 from audoformer.models.network import AudoFormer
-from audoformer.models.normalisation import copy_statistics, scales_and_offsets
+from audoformer.models.normalisation import has_statistics, scales_and_offsets
 from audoformer.settings import Settings
 from audoformer.training.methods.self_training import SelfTraining
 from audoformer.training.trainer import Trainer
@@ -82,6 +82,6 @@ def _may_self_train(model: AudoFormer, settings: Settings) -> bool:
         return False
     if settings.epochs:  # with a guide, fine-tuning of all the weights follows the head's fit
         return False
-    if copy_statistics(model.backbone):  # after new statistics, self-training gained nothing
+    if has_statistics(model.backbone):  # after new statistics, self-training gained nothing
         return False
     return fine_tuning.can_learn(model, settings) and bool(scales_and_offsets(model.backbone))

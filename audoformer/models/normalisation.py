@@ -29,8 +29,13 @@ Visit = Callable[[Tensor, Statistics], None]
 """Called with a layer's input, as [images, channels, positions], and with the layer's own buffers."""
 
 
+def has_statistics(module: nn.Module) -> bool:
+    """Whether any layer has statistics to renew. A ViT has none."""
+    return bool(_layers_with_statistics(module))
+
+
 def copy_statistics(module: nn.Module) -> list[Statistics]:
-    """A copy of every layer's statistics, on the CPU. It is empty for a model such as a ViT."""
+    """A copy of every layer's statistics, on the CPU."""
     return [
         Statistics(layer.running_mean.to("cpu", copy=True), layer.running_var.to("cpu", copy=True))
         for layer in _layers_with_statistics(module)

@@ -13,6 +13,13 @@ from audoformer.training.feeds import PixelFeed, StateFeed
 from audoformer_kernels import ema_norm
 
 
+def views_to_cache(model: AudoFormer, settings: Settings, epochs: int, needs_pixels: bool = False) -> int:
+    """For how many views of each image a feed is to cache the frozen blocks' output."""
+    if needs_pixels or model.backbone.state_shape is None:
+        return 0
+    return min(settings.cached_views, epochs)
+
+
 def open_feed(
     model: AudoFormer,
     images: ImageSet,
@@ -34,7 +41,7 @@ def open_feed(
     backbone.train_last(settings.train_blocks)
     if isinstance(backbone, ViTBackbone):
         backbone.keeps_attention = runs_adm
-    views = 0 if needs_pixels or backbone.state_shape is None else min(settings.cached_views, epochs)
+    views = views_to_cache(model, settings, epochs, needs_pixels)
     loader = images.pixels
     if loader is None:
         decoder = open_decoder(

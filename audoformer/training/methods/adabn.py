@@ -7,7 +7,7 @@ from audoformer.errors import InputError
 from audoformer.models.fingerprint import in_eval_mode
 from audoformer.models.normalisation import (
     Statistics,
-    copy_statistics,
+    has_statistics,
     statistics_of_each_image,
     visiting_layers,
 )
@@ -20,7 +20,7 @@ class AdaBN(Adaptation):
     needs_pixels = True
 
     def start(self) -> None:
-        if not copy_statistics(self.model):
+        if not has_statistics(self.model):
             raise InputError("--method adabn renews BatchNorm's statistics, and this model has none.")
         self.model.requires_grad_(False)
         self.images_seen = 0
