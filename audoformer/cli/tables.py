@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from audoformer.reporting import printable
-from audoformer.reports.wording import estimate_sentence, outcome_sentences
+from audoformer.reports.wording import changed_count, estimate_sentence, outcome_sentences
 from audoformer.runtime.launch import is_writer
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def print_stage(summary: "Summary", out: Path) -> None:
         else:
             table.add_row(name, f"{before:.1f}%", f"{after:.1f}%", f"{after - before:+.1f}")
     if adapted:
-        table.add_row("predictions changed", "", "", f"{summary.changed_predictions:,}")
+        table.add_row("predictions changed", "", "", changed_count(summary))
     ran = ", ".join(
         f"{name} {value}".lower() for name, value in summary.backends.items() if value is not None
     )

@@ -55,7 +55,8 @@ class ImageChecker:
         self.own_rows: list[int] = (self.owners == self.processes.rank).nonzero()[:, 0].tolist()
         self.found_bad = False
         """Whether this process has met a bad image so far."""
-        self._infos: dict[int, ImageInfo] = {}
+        self.infos: dict[int, ImageInfo] = {}
+        """By their rows, the images that this process has read. After `finish`, it has all of them."""
 
     def good_images(
         self, reader: SingleImageReader, ahead: int = 0, as_listed: bool = False
@@ -80,7 +81,7 @@ class ImageChecker:
             for group in groups:
                 good = []
                 for image in islice(tracked, len(group)):
-                    self._infos[image.row] = image.info
+                    self.infos[image.row] = image.info
                     if image.info.problem is None:
                         good.append(image._replace(data=image.data.copy()) if len(group) > 1 else image)
                     else:
@@ -92,18 +93,17 @@ class ImageChecker:
 
         Training on this order is what makes its result independent of the labels in the paths.
         """
-        if not self._infos:  # no pixels were wanted, so the images have not been read yet
+        if not self.infos:  # no pixels were wanted, so the images have not been read yet
             for _ in self.good_images(SingleImageReader(), as_listed=True):
                 pass
-        infos: dict[int, ImageInfo] = {}
-        for share in self.processes.collect(self._infos):
-            infos.update(share)
+        for share in self.processes.collect(self.infos):
+            self.infos.update(share)
 
         good = []
         problems = []
         names_by_warning: dict[str, list[str]] = {}
         for row, source in enumerate(self._sources):
-            info = infos[row]
+            info = self.infos[row]
             if info.problem is None:
                 good.append((info.digest, row))
             else:

@@ -58,6 +58,11 @@ class ImageReader:
                 settings.loader, len(listing.sources), self._preprocessing, device, budget
             )
 
+    @property
+    def keeps_pixels(self) -> bool:
+        """Whether the resized images stay on the device, so that a later pass need not decode them."""
+        return self._kept is not None
+
     def batches(self) -> Batches:
         """The good images. Their rows are those of the listing."""
         checker = self._checker
@@ -73,7 +78,8 @@ class ImageReader:
             self._kept.reorder(images.positions)
         decoder = self._decoder.for_one_model(self._preprocessing)
         owners = self._checker.owners[images.positions]
-        pixels = PixelSource(images.sources, decoder, self._kept, self._checker.processes, owners)
+        infos = [self._checker.infos[row] for row in images.positions.tolist()]
+        pixels = PixelSource(images.sources, decoder, self._kept, self._checker.processes, owners, infos)
         return replace(images, pixels=pixels)
 
     def _read(self, is_cached: IsCached | None) -> Iterator[Batch]:

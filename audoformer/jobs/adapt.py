@@ -1,7 +1,7 @@
 """`adapt`: from a model and images to a run.
 
-    images --> embed --> Adapter.fit --> repair the features, and if they change, embed and fit again
-           --> perhaps fine-tune --> verdict and estimated accuracy --> the run folder
+    images --> repair the features on a sample --> embed --> Adapter.fit --> perhaps fine-tune
+           --> verdict and estimated accuracy --> the run folder
 
 Each step keeps its change to the model or undoes it, so the run may hand back the original.
 """
@@ -14,41 +14,40 @@ from typing import Any
 from torch import Tensor
 
 from audoformer.core import memory
-from audoformer.core.adapter import Adapter
 from audoformer.core.caller_state import default_torch_state
 from audoformer.core.evidence import Evidence
-from audoformer.core.space import NEIGHBOURS
 from audoformer.data.image_set import ImageSet, list_data, locations_in
 from audoformer.data.reader import ImageReader
-from audoformer.errors import TrainingError
 from audoformer.jobs import fine_tuning
 from audoformer.jobs.adapted_run import describe_run
 from audoformer.jobs.arguments import Data, Location, Model, Setting
 from audoformer.jobs.assessment import assess, judge_repair
 from audoformer.jobs.choosing import choose
+from audoformer.jobs.features import FeatureSource
 from audoformer.jobs.given_evidence import GivenEvidence, open_given_evidence
 from audoformer.jobs.job import Job, open_run_folder, require_enough
 from audoformer.jobs.machine import running
-from audoformer.jobs.repair import Repair, may_repair, repair_features
-from audoformer.jobs.result import Adapted, Features, Result
+from audoformer.jobs.repair import Repair, may_repair, repair_features, rows_to_judge_on
+from audoformer.jobs.result import Adapted, Baseline, Features, Result
 from audoformer.jobs.self_training import self_train
 from audoformer.jobs.unused_settings import refuse_unused, unused_in_adaptation
 from audoformer.models.embedding.embed import embed
 from audoformer.models.encoder import Encoder
 from audoformer.models.fingerprint import Fingerprint, fingerprint
-from audoformer.models.head_update import absorb_exactly, head_inputs, head_outputs, through_head
+from audoformer.models.head_update import absorb_exactly, head_inputs, through_head
 from audoformer.models.libraries.rebuilding import record
 from audoformer.models.network import AudoFormer
-from audoformer.models.normalisation import copy_statistics, scales_and_offsets, set_statistics
+from audoformer.models.normalisation import remember_norm_layers
 from audoformer.runs.lineage import Lineage
 from audoformer.runs.opening import open_model
 from audoformer.runs.predictions import decide
 from audoformer.runs.results import Summary
-from audoformer.settings import Settings, is_guarded
+from audoformer.settings import is_guarded
 from audoformer.training.feeds import PixelFeed
 from audoformer.training.forward import embed_from_feed
 from audoformer.training.placing import views_to_cache
-from audoformer_kernels import knn
+
+_UNDONE = "A repair of the features was undone, since the model is expected to do better without it."
 
 
 @default_torch_state()
@@ -108,17 +107,21 @@ def adapt_model(job: Job, model: AudoFormer, lineage: Lineage, data: Data, given
             open_feed = functools.cache(lambda: fine_tuning.open_feed(job, model, images))
             if embeddings is None:
                 embeddings = embed_from_feed(model, open_feed(), job.settings, job.processes)
-            fit_head = functools.partial(_fit_head, job, model, given.class_shares, labels, from_guide)
-            original = fit_head(embeddings)
-            original_decision = decide(model, original.outputs)
+            source = FeatureSource(
+                job, model, images, given.class_shares, labels, from_guide, embeddings, job.fingerprint
+            )
+            if (images.labels >= 0).any():
+                source.outputs(source.every_row)  # the score needs the original's class for each image
 
-            repair, repaired = _repair(job, model, images, lineage, original, fit_head)
+            original, repair, repaired = _repair(job, model, images, lineage, source)
+            compared = source.every_row if source.has_every_row else original.rows
+            baseline = Baseline(compared, decide(model, source.outputs(compared)))
             earlier = _remembered_images(lineage, original.evidence) if repaired is original else None
             adapted = _fine_tune_or_change_head(job, model, open_feed, repaired, earlier)
 
             result = Result(original, repair, repaired, adapted, earlier)
             assessment = assess(job, model, result, data)
-            run = describe_run(job, model, images, lineage, given, result, original_decision, assessment)
+            run = describe_run(job, model, images, lineage, given, result, baseline, assessment)
         return job.finish(run.files, images, run.before, run.after, run.labels, **run.findings)
 
 
@@ -157,6 +160,7 @@ def _read_and_embed(
     """The one reading of the files: the images, the model's embeddings, and the guide's outputs.
 
     The embeddings are None if training will cache the frozen blocks' output: they then come from that cache.
+    Some are NaN if they wait for the repair.
     """
     settings = job.settings
     encoders: list[Encoder] = []
@@ -178,7 +182,11 @@ def _read_and_embed(
         keep_pixels = repairs or settings.epochs > 0
         reader = ImageReader(listing, preprocessings, settings, job.device, job.reporter, keep_pixels)
         to_train = model if settings.epochs else None
-        tables = embed(encoders, reader.batches(), settings, job.reporter, fingerprints, to_train)
+        # A repair would waste the original's embeddings. They cost a card nothing, since it computes them
+        # while the files are decoded, and waiting would mean decoding again if the pixels are not kept.
+        waits = repairs and job.device.type == "cpu" and reader.keeps_pixels
+        postponed = model if all(job.processes.collect(waits)) else None
+        tables = embed(encoders, reader.batches(), settings, job.reporter, fingerprints, to_train, postponed)
         images = reader.finish()
         tables = [table[images.positions].to(job.device) for table in tables]
     require_enough(images)
@@ -192,67 +200,40 @@ def _read_and_embed(
     return images, tables[0] if embeds_now else None, from_guide
 
 
-def _fit_head(
-    job: Job,
-    model: AudoFormer,
-    class_shares: str | list[float],
-    labels: Tensor,
-    from_guide: dict[str, Tensor],
-    embeddings: Tensor,
-) -> Features:
-    """Fit an `Adapter` to the model's `embeddings`. The model itself does not get that head yet."""
-    settings = job.settings
-    outputs = head_outputs(model, embeddings.to(job.device))
-    if not (outputs.embeddings.isfinite().all() and outputs.logits.isfinite().all()):
-        raise TrainingError("The model's output is not finite on these images. Try --precision fp32.")
-    with job.reporter.relaying_warnings():
-        backend = "reference" if settings.reference else knn.resolve_backend(job.device, settings.knn)
-    job.backends["knn"] = backend
-    # To the other methods, --neighbours means neighbours of their own.
-    neighbours = settings.neighbours if settings.method == Settings.method else None
-    adapter = Adapter(
-        class_shares, settings.unknown, settings.seed, neighbours=neighbours or NEIGHBOURS, knn=backend
-    )
-    evidence = Evidence(head_inputs(model, outputs), outputs.logits, labels, **from_guide)
-    return Features(outputs, evidence, adapter.fit(**evidence._asdict()))
-
-
 def _repair(
-    job: Job,
-    model: AudoFormer,
-    images: ImageSet,
-    lineage: Lineage,
-    original: Features,
-    fit_head: Callable[[Tensor], Features],
-) -> tuple[Repair, Features]:
-    """Repair the model's features and embed the images again. A repair that must not stay is undone."""
+    job: Job, model: AudoFormer, images: ImageSet, lineage: Lineage, source: FeatureSource
+) -> tuple[Features, Repair, Features]:
+    """Try a repair of the model's features, and undo it if it must not stay.
+
+    Returns the original's features, the repair, and the features of every image after it. If a repair stays,
+    the original's features are only those of the images that it was judged on.
+    """
     # New features would lose a chain's earlier images. There the cheap repair is only tried, to say its gain.
     protects_chain = job.settings.is_automatic and lineage.memory is not None
-    statistics = copy_statistics(model.backbone)
-    norm_weights = {weight: weight.detach().clone() for weight in scales_and_offsets(model.backbone)}
+    rows = rows_to_judge_on(model, job.settings, source.labels)
+    original = source.features(rows)
+    undo = remember_norm_layers(model.backbone)
 
-    repair = repair_features(job, model, images, original.evidence)
+    repair = repair_features(job, model, images, rows, original.evidence)
     if not protects_chain:
         trained = self_train(job, model, images, original.adapter, original.evidence, original.outputs)
         repair = trained or repair
-    if repair.kept == "original":
-        return repair, original
 
-    (embeddings,) = embed([model], images.batches(), job.settings, job.reporter)
-    repaired = fit_head(embeddings)
-    # Unlike cards may round differently, so all processes take the first one's decision.
-    estimate, is_better = job.processes.collect(judge_repair(job, original, repair, repaired))[0]
-    if is_better and not protects_chain:
-        return repair, repaired
-
-    set_statistics(model.backbone, statistics)
-    for weight, value in norm_weights.items():
-        weight.data.copy_(value)
-    if is_better:
-        job.reporter.say("That repair was undone, to keep the earlier images.")
-        return Repair("original", [], held_back=estimate), original
-    reason = "A repair of the features was undone, since the model is expected to do better without it."
-    return Repair("original", [reason]), original
+    if repair.kept != "original":
+        changed = source.for_changed_backbone()
+        judgement = judge_repair(job, original, repair, changed.features(rows))
+        # Unlike cards may round differently, so all processes take the first one's decision.
+        estimate, is_better = job.processes.collect(judgement)[0]
+        if is_better and not protects_chain:
+            return original, repair, changed.features(changed.every_row)
+        undo()
+        if is_better:
+            job.reporter.say("A repair of the features was undone, to keep the earlier images.")
+            repair = Repair("original", [], held_back=estimate)
+        else:
+            repair = Repair("original", [_UNDONE])
+    original = source.features(source.every_row)
+    return original, repair, original
 
 
 def _remembered_images(lineage: Lineage, evidence: Evidence) -> memory.Memory | None:

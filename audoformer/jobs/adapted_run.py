@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from audoformer.core import health, memory, weights
@@ -13,14 +14,14 @@ from audoformer.jobs.assessment import Assessment
 from audoformer.jobs.classes_draft import suggest_classes
 from audoformer.jobs.given_evidence import GivenEvidence
 from audoformer.jobs.job import Job
-from audoformer.jobs.result import Result
-from audoformer.jobs.target_files import predictions_file, review_files
+from audoformer.jobs.result import Baseline, Result
+from audoformer.jobs.target_files import Comparison, predictions_file, review_files
 from audoformer.models.fingerprint import fingerprint
 from audoformer.models.head_update import head_inputs
 from audoformer.models.network import AudoFormer
 from audoformer.reports.wording import advice_by_labels
 from audoformer.runs.lineage import Lineage, StoredGuide
-from audoformer.runs.predictions import Decision, decide
+from audoformer.runs.predictions import decide
 from audoformer.runs.scores import score
 from audoformer.runs.storage import model_files
 from audoformer.settings import Settings
@@ -44,18 +45,18 @@ def describe_run(
     lineage: Lineage,
     given: GivenEvidence,
     result: Result,
-    old: Decision,
+    baseline: Baseline,
     assessment: Assessment,
 ) -> RunContent:
-    """The run's files and summary fields. `model` gets its detector of unknown images.
-
-    `old` is what the original model decided for each image.
-    """
+    """The run's files and summary fields. `model` gets its detector of unknown images."""
     fit = result.repaired.fit
     after = result.adapted.outputs
     if result.kept != "original":
         _renew_detector(job, model, after, fit.unknown_scores)
     new = decide(model, after)
+    # An image that the original has not seen has no label to score, and does not count as changed.
+    old_labels = new.labels.index_copy(0, baseline.rows, baseline.decision.labels)
+    is_compared = torch.zeros(len(images), dtype=torch.bool).index_fill(0, baseline.rows, True)
 
     # An image whose label the model was given, in this run or earlier in its chain, is never scored.
     is_given = (result.repaired.evidence.labels != NO_LABEL).cpu()
@@ -72,14 +73,8 @@ def describe_run(
         guide_labels=None if guide_logits is None else guide_logits.argmax(dim=1),
         combined_labels=fit.labels if fit.guide_head or labelled else None,
     )
-    files |= review_files(
-        images,
-        result.repaired.adapter,
-        (result.original.outputs, after),
-        (old, new),
-        trained_on,
-        job.settings.seed,
-    )
+    comparison = Comparison(old_labels, new, is_compared, trained_on)
+    files |= review_files(images, result.repaired.adapter, after, comparison, job.settings.seed)
     if job.settings.classes is None:
         predicted = result.original.outputs.logits.argmax(dim=1).cpu()
         files |= suggest_classes(images.classes, predicted, job.folder.path, job.reporter)
@@ -87,16 +82,19 @@ def describe_run(
     found = _health(job, result, assessment)
     if job.settings.unknown and result.kept != "original":
         found["evidence"]["unknown_share"] = float((new.labels < 0).float().mean())
-    old_scores, new_scores = (score(decision.labels, labels, images.classes) for decision in (old, new))
+    old_scores = score(old_labels, labels, images.classes)
+    new_scores = score(new.labels, labels, images.classes)
     if old_scores and new_scores:
         found |= advice_by_labels(old_scores.accuracy, new_scores.accuracy, assessment.verdict)
     findings = {
         "health": found,
         "kept": result.kept,
+        "changed_predictions": comparison.changed_count(),
+        "compared_images": len(baseline.rows),
         "holdout_agreement": result.adapted.holdout_agreement,
         "estimated_accuracy": _percent(assessment.estimate.accuracy),
     }
-    return RunContent(files, old.labels, new.labels, labels, findings)
+    return RunContent(files, old_labels, new.labels, labels, findings)
 
 
 def _renew_detector(job: Job, model: AudoFormer, after: Outputs, unknown_scores: Tensor) -> None:
@@ -128,9 +126,10 @@ def _lineage_file(
 def _health(job: Job, result: Result, assessment: Assessment) -> dict[str, Any]:
     """The summary's `health`. This also gives the run's warnings about it."""
     verdict, estimate = assessment.verdict, assessment.estimate
-    sample = result.repaired.fit.sample
     found = result.repaired.adapter.health_ | verdict._asdict()
-    found |= health.compare(sample, result.original.outputs, result.adapted.outputs)
+    found |= health.compare(
+        result.original.fit.sample, result.original.outputs, result.adapted_beside_original
+    )
     found["evidence"]["earlier_images"] = len(result.remembered.keys) if result.remembered else 0
     found["accuracy_range"] = [_percent(estimate.low), _percent(estimate.high)]
     found["warning"] = assessment.warning

@@ -39,7 +39,8 @@ def assess(job: Job, model: AudoFormer, result: Result, data: Data) -> Assessmen
     """
     fit = result.repaired.fit
     logits = result.adapted.outputs.logits
-    old, new = result.original.outputs.logits.argmax(dim=1), logits.argmax(dim=1)
+    old = result.original.outputs.logits.argmax(dim=1)
+    new = result.adapted_beside_original.logits.argmax(dim=1)
     if is_guarded(job.settings):
         estimate = _estimate_after_repair(job, result.original, result.repair, result.repaired, logits)
     else:

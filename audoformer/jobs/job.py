@@ -172,6 +172,7 @@ class Job:
         before: Tensor,
         after: Tensor,
         labels: Tensor,
+        changed_predictions: int,
         health: dict[str, Any] | None = None,
         **findings: Any,
     ) -> Summary:
@@ -191,7 +192,7 @@ class Job:
             stage=self.kind,
             images=len(images),
             scored_images=int((labels >= 0).sum()),
-            changed_predictions=int((before != after).sum()),
+            changed_predictions=changed_predictions,
             seconds=round(self.seconds, 2),
             resumed_from_step=self.resumed["step"] if self.resumed else 0,
             device=str(self.device),

@@ -36,8 +36,9 @@ CAUTIONS = (0.5, 0.15, 0.0)
 _FLOPS_ON_A_CPU = 8e12
 _FLOPS_ON_A_CARD = 800e12
 _MOST_IMAGES = 320
+_IMAGES_TO_JUDGE_ON = 512
 _FEWEST_IMAGES_WORTH_A_TRY = 32
-_PIXELS_IN_A_BATCH = 64 * 224**2
+_PIXELS_IN_A_BATCH = 32 * 224**2  # twice as many outgrow a CPU's caches, and take twice as long an image
 _NO_SHIFT = 0.02  # new images of the kind that a model was trained on give about half of this
 
 
@@ -55,8 +56,15 @@ def may_repair(model: AudoFormer, settings: Settings) -> bool:
     return settings.repairs and has_statistics(model.backbone)
 
 
-def repair_features(job: Job, model: AudoFormer, images: ImageSet, evidence: Evidence) -> Repair:
-    """Leaves the best of the candidates in `model`. `evidence` has the original's outputs."""
+def rows_to_judge_on(model: AudoFormer, settings: Settings, labels: Tensor) -> Tensor:
+    """The images that the original and its repair both embed, before one of them embeds the rest."""
+    return _sample_rows(labels.cpu(), _IMAGES_TO_JUDGE_ON if may_repair(model, settings) else len(labels))
+
+
+def repair_features(
+    job: Job, model: AudoFormer, images: ImageSet, indices: Tensor, evidence: Evidence
+) -> Repair:
+    """Leaves the best of the candidates in `model`. `evidence` has the original's outputs for `indices`."""
     if not may_repair(model, job.settings):
         return Repair("original", [])
     affordable = affordable_images(job, model, images, passes=2 * (1 + len(CAUTIONS)))
@@ -66,7 +74,7 @@ def repair_features(job: Job, model: AudoFormer, images: ImageSet, evidence: Evi
         affordable = _FEWEST_IMAGES_WORTH_A_TRY
 
     rows = _sample_rows(evidence.labels.cpu(), min(affordable, _MOST_IMAGES))
-    inputs = images.inputs(rows)
+    inputs = images.inputs(indices[rows])
     # Unlike cards may round differently, so all processes take the first one's decisions.
     distinct = job.processes.collect(distinct_pictures(inputs).cpu())[0]
     if len(distinct) < FEWEST_IMAGES:
@@ -86,7 +94,7 @@ def repair_features(job: Job, model: AudoFormer, images: ImageSet, evidence: Evi
     )
     renewals, statistics = [], []
     stored = copy_statistics(model.backbone)
-    for caution in job.reporter.track(CAUTIONS, "Trying new statistics"):
+    for caution in job.reporter.track(CAUTIONS, "Comparing statistics"):
         renewals.append(_renew(job, model, inputs, views, caution))
         statistics.append(copy_statistics(model.backbone))
         set_statistics(model.backbone, stored)
@@ -96,7 +104,7 @@ def repair_features(job: Job, model: AudoFormer, images: ImageSet, evidence: Evi
     if best is None:
         return Repair("original", [], shift)
     set_statistics(model.backbone, job.processes.collect(statistics[best])[0])
-    job.reporter.say(f"The model's normalisation statistics were renewed from {len(rows):,} images.")
+    job.reporter.say(f"Trying new normalisation statistics, from {len(rows):,} images.")
     return Repair("renormalised", [], shift)
 
 

@@ -133,7 +133,9 @@ def train(job: Job, model: AudoFormer, images: ImageSet) -> Summary:
 
     predicted_before = trainer.before.logits.argmax(dim=1).cpu()
     predicted_after = after.logits.argmax(dim=1).cpu()
-    return job.finish(files, images, predicted_before, predicted_after, images.labels[method.held_out])
+    changed = int((predicted_before != predicted_after).sum())
+    labels = images.labels[method.held_out]
+    return job.finish(files, images, predicted_before, predicted_after, labels, changed)
 
 
 def _class_statistics(trainer: Trainer, images: ImageSet, held_out: Outputs) -> ClassStatistics:

@@ -3,6 +3,7 @@
 import io
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,25 @@ _DIGEST_BYTES = 8  # enough to notice a file that was replaced
 _WITH_LIKELY_CLASSES = 1000  # of the drawn images
 
 
+class Comparison(NamedTuple):
+    """What the original and the adapted model make of each image."""
+
+    before: Tensor
+    """The original's classes. An image that was not compared has the adapted model's class here."""
+    after: Decision
+    is_compared: Tensor
+    trained_on: Tensor
+    """The images whose true labels the model has been given, and which are not asked for again."""
+
+    def changed_count(self) -> int:
+        """On how many images the models differ. If only a sample was compared, this is an estimate."""
+        is_changed = self.before != self.after.labels
+        # A sample favours the images that were trained on, so only the others stand for the rest.
+        stands_for_rest = self.is_compared & ~self.trained_on
+        share = int(is_changed[stands_for_rest].sum()) / max(int(stands_for_rest.sum()), 1)
+        return int(is_changed.sum()) + round(share * int((~self.is_compared).sum()))
+
+
 def predictions_file(
     images: ImageSet, decision: Decision, guide_labels: Tensor | None, combined_labels: Tensor | None
 ) -> dict[str, bytes]:
@@ -40,20 +60,14 @@ def predictions_file(
 
 
 def review_files(
-    images: ImageSet,
-    adapter: Adapter,
-    outputs: tuple[Outputs, Outputs],
-    decisions: tuple[Decision, Decision],
-    trained_on: Tensor,
-    seed: int,
+    images: ImageSet, adapter: Adapter, outputs: Outputs, comparison: Comparison, seed: int
 ) -> dict[str, bytes]:
     """`review.csv` with its pictures, and `analysis.safetensors`, which `report`, `review` and `check` read.
 
-    `outputs` and `decisions` are those of the original model and of the adapted one. `trained_on` marks the
-    images whose true labels the model has been given, and which are not asked for again.
+    `outputs` are those of the adapted model.
     """
-    before, after = decisions
-    changed = ((before.labels != after.labels) & ~trained_on).nonzero()[:, 0]
+    before, after, is_compared, trained_on = comparison
+    changed = ((before != after.labels) & ~trained_on).nonzero()[:, 0]
     drawn = changed[generator(seed, Stream.REVIEW).permutation(len(changed))]
     suggested = torch.as_tensor(adapter.suggest(review.SUGGESTED)).cpu()
     suggested = suggested[~trained_on[suggested]]
@@ -67,12 +81,12 @@ def review_files(
         "labels": images.labels.where(~trained_on, -1)[order],
         "digests": digests[order, :_DIGEST_BYTES],
         "trained_on": trained_on[order],
-        "predicted_before": before.labels[order],
+        "compared": is_compared[order],
+        "predicted_before": before[order],
         "predicted_after": after.labels[order],
-        "confidence_before": before.confidence[order],
         "confidence_after": after.confidence[order],
         "sampled": listed_row[: health.SAMPLE],
-        "features_after": F.normalize(outputs[1].features[: health.SAMPLE]).half(),
+        "features_after": F.normalize(outputs.features[: health.SAMPLE]).half(),
         "review_order": listed_row[drawn],
         "suggested": listed_row[suggested],
         "likely_rows": listed_row[offered],
@@ -100,11 +114,10 @@ def review_files(
     return files
 
 
-def _likely_classes(rows: Tensor, probs: Tensor, outputs: tuple[Outputs, Outputs]) -> Tensor:
-    """The classes to offer for these images, by the labelling's `probs` and both models together."""
-    votes = probs[rows.to(probs.device)].cpu()
-    for model in outputs:
-        votes += model.logits[rows.to(model.logits.device)].cpu().softmax(dim=1)
+def _likely_classes(rows: Tensor, probs: Tensor, outputs: Outputs) -> Tensor:
+    """The classes to offer for these images, by the labelling's `probs` and the adapted model together."""
+    rows = rows.to(probs.device)
+    votes = (probs[rows] + outputs.logits[rows].softmax(dim=1)).cpu()
     return votes.topk(min(review.CHOICES, votes.shape[1])).indices
 
 

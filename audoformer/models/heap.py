@@ -10,9 +10,9 @@ _LARGEST_REUSED = 32 * 2**20  # bytes
 _ALLOCATION_OVERHEAD = 4096
 
 
-def in_chunks(batch: Tensor, values_per_image: int) -> tuple[Tensor, ...]:
-    """Equal parts of the batch. `values_per_image` is the size of one image's largest fp32 activation."""
+def in_chunks(batch: Tensor, bytes_per_image: int) -> tuple[Tensor, ...]:
+    """Equal parts of the batch. `bytes_per_image` is the size of one image's largest activation."""
     if batch.device.type != "cpu" or torch.compiler.is_compiling():
         return (batch,)
-    most_images = max((_LARGEST_REUSED - _ALLOCATION_OVERHEAD) // (4 * values_per_image), 1)
+    most_images = max((_LARGEST_REUSED - _ALLOCATION_OVERHEAD) // bytes_per_image, 1)
     return batch.tensor_split(math.ceil(len(batch) / most_images)) if len(batch) > most_images else (batch,)

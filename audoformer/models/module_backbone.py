@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, fx, nn
@@ -13,12 +13,16 @@ from audoformer.errors import InputError, first_line
 from audoformer.models.architecture import Architecture
 from audoformer.models.backbone import Backbone
 from audoformer.models.blocks import Blocks, find_blocks
+from audoformer.models.exact_stem import ExactStem
 from audoformer.models.heap import in_chunks
+from audoformer.models.normalisation import has_statistics
 from audoformer.models.readout import HeadLayer, embeddings
+from audoformer.runtime.hardware import without_tf32
 
-# The values in the largest activation for each input pixel: 24 for EfficientNet-B0 and ConvNeXt-T,
-# 16 for a ResNet, 12 for ViT-B.
-_VALUES_PER_PIXEL = 24
+# The largest activation's bytes for each input pixel. It has 24 values in EfficientNet-B0 and ConvNeXt-T.
+# Under autocast those take half the room, and the 16 of a ResNet's fp32 stem are the largest.
+_BYTES_PER_PIXEL = 4 * 24
+_BYTES_PER_PIXEL_UNDER_AUTOCAST = 4 * 16
 
 
 class _StopForwardError(Exception):
@@ -50,6 +54,7 @@ class ModuleBackbone(Backbone):
     ) -> None:
         super().__init__(architecture)
         self.module = module.eval()
+        self._has_statistics = has_statistics(module)
         self.heads = heads
         self.input_shape = input_shape
         self.embedding_width = embedding_width
@@ -68,7 +73,7 @@ class ModuleBackbone(Backbone):
         if self._is_trace:
             return Blocks([], self.architecture.arguments["blocks"])
         with torch.no_grad():
-            return find_blocks(self.module, lambda: self.embed(self._probe(1)))
+            return find_blocks(self.module, lambda: self.embed(self.probe(1)))
 
     @property
     def depth(self) -> int:  # type: ignore[override]
@@ -99,7 +104,7 @@ class ModuleBackbone(Backbone):
                 self.architecture.arguments["img_size"] = image_size
             self.input_shape = (self.input_shape[0], image_size, image_size)
             with torch.no_grad():
-                width = self.embed(self._probe(1)).shape[1]
+                width = self.embed(self.probe(1)).shape[1]
             if width != self.embedding_width:
                 raise ValueError(f"its head reads {self.embedding_width} values, and would get {width}")
         except (RuntimeError, ValueError, AssertionError) as error:
@@ -112,7 +117,7 @@ class ModuleBackbone(Backbone):
 
         def forward_flops(part: Callable[[Tensor], Tensor]) -> int:
             with torch.enable_grad(), FlopCounterMode(display=False) as counter:
-                part(self._probe(1))
+                part(self.probe(1))
             return counter.get_total_flops()
 
         frozen = forward_flops(self.frozen_state) if self.state_shape else 0
@@ -121,26 +126,28 @@ class ModuleBackbone(Backbone):
     def chunks(self, inputs: Tensor, from_state: bool = False) -> tuple[Tensor, ...]:
         if self.reference or from_state:  # from a state, each chunk would need its own blank image
             return (inputs,)
-        if not inputs.is_cpu or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             return (inputs,)
         # Batch statistics need the whole batch, and a CPU sums them less exactly in channels-last order.
         if any(
             isinstance(part, nn.modules.batchnorm._BatchNorm) and part.training for part in self.modules()
         ):
             return (inputs,)
-        if self._takes_channels_last:
-            inputs = inputs.contiguous(memory_format=torch.channels_last)
-        return in_chunks(inputs, _VALUES_PER_PIXEL * self.input_shape[1] * self.input_shape[2])
+        per_pixel = _BYTES_PER_PIXEL_UNDER_AUTOCAST if torch.is_autocast_enabled("cpu") else _BYTES_PER_PIXEL
+        chunks = in_chunks(inputs, per_pixel * self.input_shape[1] * self.input_shape[2])
+        if self.takes_channels_last:
+            return tuple(chunk.contiguous(memory_format=torch.channels_last) for chunk in chunks)
+        return chunks
 
     @cached_property
-    def _takes_channels_last(self) -> bool:
-        """Whether the module works channels last, which is faster on a CPU but can break a `view`."""
-        if (
-            sum(weight.ndim == 4 for weight in self.parameters()) < 2
-        ):  # a single convolution is a patch embedding
+    def takes_channels_last(self) -> bool:
+        """Whether the module works channels last, which is faster but can break a `view`."""
+        convolutions = sum(weight.ndim == 4 for weight in self.parameters())
+        if convolutions < 2:  # a single one is a patch embedding
             return False
-        images = self._probe(2)
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), suppress(RuntimeError):
+        images = self.probe(2)
+        in_fp32 = torch.autocast(images.device.type, enabled=False)
+        with torch.no_grad(), in_fp32, without_tf32(), suppress(RuntimeError):
             return agree(self.embed(images.contiguous(memory_format=torch.channels_last)), self.embed(images))
         return False
 
@@ -149,11 +156,11 @@ class ModuleBackbone(Backbone):
         count = inputs.shape[0]
         with self._checkpointing():
             if not from_state:
-                return embeddings(self.module, heads, inputs, count)
+                return embeddings(self._run, heads, inputs, count)
             # A module cannot be entered halfway. So one blank image goes through the frozen blocks, and a
             # hook then swaps its activations for the batch's state.
             with self._first_trained_block.register_forward_pre_hook(lambda _, given: (inputs, *given[1:])):
-                return embeddings(self.module, heads, inputs.new_zeros(1, *self.input_shape), count)
+                return embeddings(self._run, heads, inputs.new_zeros(1, *self.input_shape), count)
 
     def frozen_state(self, images: Tensor) -> Tensor:
         states: list[Tensor] = []
@@ -163,14 +170,14 @@ class ModuleBackbone(Backbone):
             raise _StopForwardError
 
         with self._first_trained_block.register_forward_pre_hook(stop), suppress(_StopForwardError):
-            self.module(images)
+            self._run(images)
         return states[0].contiguous()
 
     @property
     def state_shape(self) -> tuple[int, ...] | None:
         """None unless a trial shows that the first trained block's input is all that later layers need."""
         if self.frozen_blocks not in self._state_shapes:
-            images = self._probe(2)
+            images = self.probe(2)
             try:
                 with torch.no_grad():
                     state = self.frozen_state(images)
@@ -180,12 +187,25 @@ class ModuleBackbone(Backbone):
             self._state_shapes[self.frozen_blocks] = tuple(state.shape[1:]) if suffices else None
         return self._state_shapes[self.frozen_blocks]
 
+    def _run(self, images: Tensor) -> Any:
+        return self._with_exact_stem(self.module, images)
+
+    def _with_exact_stem(self, part: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if not (self._has_statistics and torch.is_autocast_enabled(self._device.type)):
+            return part(*arguments, **keywords)
+        with ExactStem(self.input_shape[0]):
+            return part(*arguments, **keywords)
+
     @property
     def _first_trained_block(self) -> nn.Module:
         return self.module.get_submodule(self.blocks.names[min(self.frozen_blocks, self.depth - 1)])
 
-    def _probe(self, count: int) -> Tensor:
-        return probe_images(self.input_shape, count).to(next(self.parameters(), torch.empty(0)).device)
+    @property
+    def _device(self) -> torch.device:
+        return next(self.parameters(), torch.empty(0)).device
+
+    def probe(self, count: int) -> Tensor:
+        return probe_images(self.input_shape, count).to(self._device)
 
     @contextmanager
     def _checkpointing(self) -> Iterator[None]:
@@ -194,7 +214,9 @@ class ModuleBackbone(Backbone):
         names = self.blocks.names[self.frozen_blocks :] if wanted else []
         blocks = [self.module.get_submodule(name) for name in names]
         for block in blocks:
-            vars(block)["forward"] = partial(checkpoint, block.forward, use_reentrant=False)
+            # The backward pass recomputes a block outside of `_run`.
+            forward = partial(self._with_exact_stem, block.forward)
+            vars(block)["forward"] = partial(checkpoint, forward, use_reentrant=False)
         try:
             yield
         finally:

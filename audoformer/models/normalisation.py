@@ -56,6 +56,19 @@ def scales_and_offsets(module: nn.Module) -> list[nn.Parameter]:
     return [weight for layer in layers for weight in layer.parameters(recurse=False) if weight.requires_grad]
 
 
+def remember_norm_layers(module: nn.Module) -> Callable[[], None]:
+    """A function that gives the normalisation layers back the statistics and weights that they have now."""
+    statistics = copy_statistics(module)
+    weights = {weight: weight.detach().clone() for weight in scales_and_offsets(module)}
+
+    def restore() -> None:
+        set_statistics(module, statistics)
+        for weight, value in weights.items():
+            weight.data.copy_(value)
+
+    return restore
+
+
 @contextmanager
 def visiting_layers(module: nn.Module, visit: Visit) -> Iterator[None]:
     """Within this, a forward pass calls `visit` before each layer that has statistics."""
@@ -140,7 +153,7 @@ class Renewal:
 def statistics_of_each_image(inputs: Tensor) -> Statistics:
     """[images, channels] means and variances, in fp32, of a layer's [images, channels, positions] input."""
     means, variances = [], []
-    for chunk in in_chunks(inputs, inputs[0].numel()):
+    for chunk in in_chunks(inputs, 4 * inputs[0].numel()):
         values = chunk.to(torch.float32, copy=True)
         means.append(values.mean(dim=2))
         variances.append(values.sub_(means[-1][:, :, None]).square_().mean(dim=2))

@@ -140,7 +140,9 @@ def outputs_of(output: Any) -> list[Tensor]:
     return [tensor for part in output for tensor in outputs_of(part)]
 
 
-def embeddings(module: nn.Module, heads: Sequence[HeadLayer], images: Tensor, count: int) -> Tensor:
+def embeddings(
+    module: Callable[[Tensor], Any], heads: Sequence[HeadLayer], images: Tensor, count: int
+) -> Tensor:
     """Run the module and return [count, width]. Without `heads`, that is the module's first output."""
     if not heads or "name" in heads[0]:
         return outputs_of(module(images))[0].reshape(count, -1)

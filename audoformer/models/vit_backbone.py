@@ -128,7 +128,7 @@ class ViTBackbone(Backbone):
 
     def chunks(self, inputs: Tensor, from_state: bool = False) -> tuple[Tensor, ...]:
         widest = max(m.out_features for m in self.vit.blocks[-1].modules() if isinstance(m, nn.Linear))
-        return (inputs,) if self.reference else in_chunks(inputs, self.positions * widest)
+        return (inputs,) if self.reference else in_chunks(inputs, 4 * self.positions * widest)
 
     def forward(self, inputs: Tensor, from_state: bool = False) -> tuple[Tensor, Tensor]:
         """The pooled token [B, width] and the global attention [B, width, H, W], of images or a state."""

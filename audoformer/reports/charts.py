@@ -53,10 +53,10 @@ class Curve(NamedTuple):
 
 def class_shares(run: StoredRun) -> Bars:
     """The share of the images that is predicted as each class, the commonest first."""
-    before = Counter(run.before.tolist())
-    after = Counter(run.after.tolist())
+    before = Counter(run.before[run.compared].tolist())
+    after = Counter(run.after[run.compared].tolist())
     classes = sorted(before.keys() | after.keys(), key=lambda index: (-after[index] - before[index], index))
-    percent = 100 / len(run.after)
+    percent = 100 / int(run.compared.sum())
     rows = [(run.class_name(index), percent * before[index], percent * after[index]) for index in classes]
     return _first_bars(rows)
 

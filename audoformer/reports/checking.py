@@ -58,13 +58,14 @@ class Check:
 
 def check_run(run: StoredRun, reporter: Reporter) -> Check:
     """Compare the two models on the labelled images of the run's random draw."""
-    drawable = len(run.review_order)
-    sample = _random_sample(run, true_classes(run, run.sheet().listing), reporter) if drawable else {}
+    # A draw from the changed images of a fair sample is also a random draw from all the changed images.
+    changed = run.summary.changed_predictions - int((run.trained_on & (run.before != run.after)).sum())
+    sample = _random_sample(run, true_classes(run, run.sheet().listing), reporter) if changed else {}
     scores = [
         int(run.after[image] == label) - int(run.before[image] == label) for image, label in sample.items()
     ]
     scored_images = max(int((~run.trained_on).sum()), 1)
-    gain, low, high = (100 * images / scored_images for images in gain_interval(scores, drawable))
+    gain, low, high = (100 * images / scored_images for images in gain_interval(scores, changed))
     needed = 0
     if low > 0:
         verdict = "better"
@@ -74,7 +75,7 @@ def check_run(run: StoredRun, reporter: Reporter) -> Check:
         verdict = "same"
     else:
         verdict = "undecided"
-        needed = labels_needed(scores, drawable) if scores else min(drawable, review.FIRST_DRAW)
+        needed = labels_needed(scores, changed) if scores else min(changed, review.FIRST_DRAW)
     return Check(verdict, gain, low, high, len(scores), run.summary.changed_predictions, needed)
 
 

@@ -12,7 +12,7 @@ from audoformer.reports import charts, galleries
 from audoformer.reports.checking import check_run
 from audoformer.reports.decision import decide
 from audoformer.reports.stored_run import StoredRun, finished_folder
-from audoformer.reports.wording import counted, outcome_sentences, unknown_sentence
+from audoformer.reports.wording import changed_count, counted, outcome_sentences, unknown_sentence
 from audoformer.runs import review
 from audoformer.runs.destination import Destination
 from audoformer.runs.folder import RUN, read_summary
@@ -71,6 +71,7 @@ def _adaptation_content(run: StoredRun) -> dict[str, Any]:
     on_unknown = unknown_sentence(run.summary)
     return {
         "decision": decision,
+        "changed_count": changed_count(run.summary),
         "check": check if check and check.labelled else None,
         "review_problem": problem,
         "questions": galleries.questions(run, to_label),

@@ -59,6 +59,8 @@ class StoredRun:
             ) from error
         self.trained_on = self.analysis["trained_on"]
         """True for the images whose label the model was given, which are never scored."""
+        self.compared = self.analysis["compared"]
+        """True for the images that the original model classified. The others have `after` as `before`."""
         self.review_order: list[int] = self.analysis["review_order"].tolist()
         """The changed images that can be scored, in the random order in which they are drawn for review."""
         self.suggested: list[int] = self.analysis["suggested"].tolist()

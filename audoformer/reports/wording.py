@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 _KEPT = {
     "original": "The run hands back the original model, unchanged.",
     "head": "The run hands back the model with a new head.",
-    "renormalised": "The run hands back the model with new normalisation statistics, and perhaps a new head.",
+    "renormalised": "The run hands back the model with new normalisation statistics.",
     "fine-tuned": "The run hands back a fine-tuned model.",
 }
 _GAIN_THAT_OVERRULES = 2
@@ -47,6 +47,13 @@ def estimate_sentence(summary: "Summary") -> str | None:
     if ends:
         sentence += f" (between {ends[0]:.0f}% and {ends[1]:.0f}%, nine times in ten)"
     return sentence + "."
+
+
+def changed_count(summary: "Summary") -> str:
+    """The number of changed predictions, marked if it was estimated from a sample."""
+    if summary.compared_images in (None, summary.images):
+        return f"{summary.changed_predictions:,}"
+    return f"about {summary.changed_predictions:,}"
 
 
 def unknown_sentence(summary: "Summary") -> str | None:

@@ -79,11 +79,15 @@ def naming_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_analysis(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Version 1 took no labels, and drew no images for review. Version 2 suggested none."""
+    """Version 1 took no labels, and drew no images for review. Version 2 suggested none.
+
+    Before version 4, the original model classified every image.
+    """
     changed = stored["predicted_before"] != stored["predicted_after"]
     order = np.random.default_rng(0).permutation(np.flatnonzero(changed))
     absent = dict.fromkeys(("suggested", "likely_rows", "likely_classes"), order[:0])
     absent |= {"trained_on": np.zeros_like(changed), "working_folder": np.zeros(0, np.uint8)}
+    absent["compared"] = np.ones_like(changed)
     absent["digests"] = np.zeros((len(changed), 0), np.uint8)
     return {"review_order": order, **absent, **stored}
 

@@ -18,6 +18,7 @@ class Summary:
     class_accuracy_before: dict[str, float] | None
     class_accuracy_after: dict[str, float] | None
     changed_predictions: int
+    """An estimate, if `compared_images` is under `images`."""
     health: dict[str, Any] | None
     seconds: float
     resumed_from_step: int
@@ -32,3 +33,5 @@ class Summary:
     """The percent of the images to which the model, fitted without them, gives the run's final label."""
     estimated_accuracy: float | None = None
     """The percent of later images like these that the returned model is expected to get right."""
+    compared_images: int | None = None
+    """How many images the original model classified too. A repair on a large target may spare it the rest."""

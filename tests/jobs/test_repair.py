@@ -1,9 +1,11 @@
 """New normalisation statistics: taken where the camera has changed, and only there."""
 
 import copy
+import csv
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +18,9 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import audoformer
 from audoformer.jobs import assessment, repair
+from audoformer.models.embedding.embed import BatchEncoder
+from audoformer.models.normalisation import Renewal, visiting_layers
+from audoformer.runs.opening import open_model
 from tests.support import QUICK, weights
 
 SIDE = 32
@@ -58,9 +63,12 @@ def small_cnn(norm=nn.BatchNorm2d):
 
 
 @torch.no_grad()
-def accuracy(model, dim):
-    pictures, labels = stripes(90, seed=9, dim=dim)
+def accuracy_on(model, pictures, labels):
     return float((model(as_inputs(pictures)).argmax(dim=1) == labels).float().mean())
+
+
+def accuracy(model, dim):
+    return accuracy_on(model, *stripes(90, seed=9, dim=dim))
 
 
 def changed(run, model):
@@ -211,6 +219,83 @@ def test_a_sample_in_several_batches_is_repaired_too(tmp_path, cnn, dim, monkeyp
 def test_labelled_images_take_at_most_half_of_the_sample():
     labels = torch.tensor([-1] * 10 + [1] * 10)
     assert repair._sample_rows(labels, 6).tolist() == [0, 1, 2, 10, 11, 12]
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    """Makes the 60 dim images a large target. The list gets the size of each batch that is embedded."""
+    monkeypatch.setattr(repair, "_IMAGES_TO_JUDGE_ON", 24)
+    sizes, encode = [], BatchEncoder.__call__
+    monkeypatch.setattr(
+        BatchEncoder, "__call__", lambda self, batch, at: sizes.append(len(at)) or encode(self, batch, at)
+    )
+    return sizes
+
+
+@pytest.fixture(scope="module")
+def dim_without_labels(tmp_path_factory, dim):
+    folder = tmp_path_factory.mktemp("unlabelled")
+    for file in dim.rglob("*.png"):
+        shutil.copy(file, folder)
+    return folder
+
+
+def test_a_large_target_is_embedded_once_and_its_sample_twice(
+    tmp_path, cnn, dim, dim_without_labels, embedded
+):
+    summary = audoformer.adapt(cnn, dim_without_labels, tmp_path / "run", **HOW, cache_dir="off")
+    assert summary.kept == "renormalised" and summary.compared_images == 24 and sum(embedded) == 60 + 24
+
+    embedded.clear()
+    scored = audoformer.adapt(cnn, dim, tmp_path / "scored", **HOW, cache_dir="off")
+    assert scored.compared_images == scored.scored_images == 60 and sum(embedded) == 120
+    torch.testing.assert_close(weights(tmp_path / "scored"), weights(tmp_path / "run"), rtol=0, atol=0)
+    assert scored.accuracy_before == pytest.approx(100 * accuracy_on(cnn, *stripes(60, seed=1, dim=True)))
+    assert scored.health["verdict"] == summary.health["verdict"]
+    assert scored.estimated_accuracy == summary.estimated_accuracy
+    assert abs(summary.changed_predictions - scored.changed_predictions) <= 10  # two standard errors
+
+
+def test_labels_of_a_sample_measure_the_gain_on_the_whole_target(tmp_path, cnn, dim_without_labels, embedded):
+    summary = audoformer.adapt(cnn, dim_without_labels, tmp_path, **HOW)
+    with (tmp_path / "review.csv").open() as file:
+        paths = [row["path"] for row in csv.DictReader(file)]
+    assert 0 < len(paths) < summary.changed_predictions
+    lines = [f"{path},{int(Path(path).stem) % 3}" for path in paths]
+    (tmp_path / "review.csv").write_text("\n".join(["path,label", *lines]))
+    check = audoformer.check(tmp_path)
+    assert check.verdict == "better" and check.gain == pytest.approx(100 * summary.changed_predictions / 60)
+    assert check.low < check.gain  # every drawn image has a label, but other changed images have none
+    assert f"about {summary.changed_predictions}" in audoformer.report(tmp_path).read_text()
+
+
+@pytest.mark.parametrize("chosen", [{}, {"loader": "torch"}], ids=["pixels kept", "pixels not kept"])
+def test_a_large_target_with_no_shift_is_embedded_once_and_then_cached(tmp_path, cnn, embedded, chosen):
+    images = saved(tmp_path / "images", stripes(60, seed=3)[0], torch.zeros(60, dtype=torch.long)) / "0"
+    how = HOW | chosen | {"cache_dir": tmp_path / "cache"}
+    first = audoformer.adapt(cnn, images, tmp_path / "first", **how)
+    assert first.kept in ("original", "head") and first.compared_images == sum(embedded) == 60
+    embedded.clear()
+    audoformer.adapt(cnn, images, tmp_path / "again", **how)
+    assert not embedded
+    torch.testing.assert_close(weights(tmp_path / "again"), weights(tmp_path / "first"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_bf16_keeps_the_contrast_of_dark_images(cnn, traced, is_traced):
+    how = (
+        {}
+        if is_traced
+        else {"image_size": SIDE, "resize": "squash", "mean": "0.5,0.5,0.5", "std": "0.25,0.25,0.25"}
+    )
+    backbone = open_model(traced if is_traced else cnn, how)[0].backbone
+    inputs = as_inputs(stripes(30, seed=1)[0] // 16)
+    with torch.no_grad():
+        with visiting_layers(backbone, Renewal(caution=0)):
+            exact = backbone.embed(inputs)
+        with torch.autocast("cpu", torch.bfloat16):
+            rounded = backbone.embed(inputs)
+    assert (rounded - exact).std() < 0.01 * exact.std()
 
 
 def test_a_run_resumes_after_its_repair(tmp_path, cnn, dim, monkeypatch):

@@ -21,7 +21,7 @@ class Batch:
     pixels: dict[Preprocessing, Tensor]
     """For each preprocessing, the resized images as [len(rows), side, side, 3] bytes."""
     infos: list[ImageInfo] = field(default_factory=list)
-    """What reading each image showed. Only the first reading has it."""
+    """What the first reading of each image showed."""
     cached: dict[int, ImageInfo] = field(default_factory=dict)
     """By their rows, further images that were not decoded, because their embeddings are cached."""
 

@@ -60,7 +60,7 @@ class BatchDecoder:
         self.device = device
         self.reference = settings.reference
         self._settings = settings
-        self._reporter = reporter
+        self.reporter = reporter
         self._dali_bytes = dali_bytes
         self._dali = None if dali_bytes is None else _dali(self.preprocessings, device, dali_bytes)
         self.name = "dali" if self._dali else "torch"
@@ -73,7 +73,7 @@ class BatchDecoder:
 
     def for_one_model(self, preprocessing: Preprocessing) -> "BatchDecoder":
         """A decoder for one of the preprocessings, which gives the same pixels for it as this one."""
-        decoder = BatchDecoder([preprocessing], self._settings, self.device, self._reporter, self._dali_bytes)
+        decoder = BatchDecoder([preprocessing], self._settings, self.device, self.reporter, self._dali_bytes)
         decoder.reader = replace(decoder.reader, reduced_side=self.reader.reduced_side)
         return decoder
 
@@ -172,7 +172,7 @@ class BatchDecoder:
             self._dali.give_up()
             self._dali.release()
             self._dali_bytes = None
-            self._reporter.warn(f"Going on without DALI, which failed ({cause}).")
+            self.reporter.warn(f"Going on without DALI, which failed ({cause}).")
         return {}
 
 

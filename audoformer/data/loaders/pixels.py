@@ -75,8 +75,10 @@ class PixelSource:
         kept: KeptPixels | None = None,
         processes: Processes = ALONE,
         owners: Tensor | None = None,
+        infos: Sequence[ImageInfo] = (),
     ) -> None:
-        """`owners` gives the rank of the process that embeds each image."""
+        """For each image: the rank of the process that embeds it, and what its first reading showed."""
+        self._infos = infos
         self.sources = sources
         self.decoder = decoder
         (self.preprocessing,) = decoder.preprocessings
@@ -102,10 +104,12 @@ class PixelSource:
         parts = [own_rows[part * size : (part + 1) * size] for part in range(math.ceil(len(own_rows) / size))]
 
         def read(_: IsCached | None) -> Iterator[Batch]:
-            for rows, pixels in zip(parts, self.resized([chosen[rows] for rows in parts]), strict=True):
-                yield Batch(rows.tolist(), {self.preprocessing: pixels})
+            resized = self.resized([chosen[rows] for rows in parts])
+            for rows, pixels in zip(self.decoder.reporter.track(parts, "Embedding"), resized, strict=True):
+                infos = [self._infos[index] for index in chosen[rows].tolist()] if self._infos else []
+                yield Batch(rows.tolist(), {self.preprocessing: pixels}, infos)
 
-        return Batches(read, self.decoder.device, self._processes, owners)
+        return Batches(read, self.decoder.device, self._processes, owners, self.decoder.description)
 
     def inputs(self, batches: Sequence[Tensor], crops: Crops | None = None) -> Iterator[Tensor]:
         """The model's input for each batch of indices.

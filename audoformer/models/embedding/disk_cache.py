@@ -27,7 +27,7 @@ from audoformer.models.libraries.rebuilding import description
 from audoformer.reporting import Reporter
 from audoformer.settings import Settings
 
-_VERSION = 2  # raise it when the same image and weights come to give other values
+_VERSION = 3  # raise it when the same image and weights come to give other values
 _LIBRARIES = ("torch", "timm", "torchvision", "transformers", "pillow")
 _SUFFIX = ".embeddings"
 _MOST_BYTES = 2**31

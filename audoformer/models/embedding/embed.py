@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -14,13 +15,14 @@ from audoformer.models.backbone import joined
 from audoformer.models.embedding.disk_cache import DiskCache, open_cache
 from audoformer.models.encoder import Encoder
 from audoformer.models.fingerprint import Fingerprint, depends_on_batch, in_eval_mode
+from audoformer.models.folding import folded_convolutions
 from audoformer.models.int8 import frozen_layers_in
 from audoformer.models.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
 from audoformer.runtime import hardware
 from audoformer.settings import Settings
 
-_IMAGES_THAT_REPAY_A_COPY = 256  # of the weights, in bf16
+_IMAGES_THAT_REPAY_A_COPY = 256  # of the weights, in bf16 or with BatchNorm folded in
 
 
 def embed(
@@ -30,11 +32,13 @@ def embed(
     reporter: Reporter,
     fingerprints: Sequence[Fingerprint] | None = None,
     to_train: Encoder | None = None,
+    postponed: Encoder | None = None,
 ) -> list[Tensor]:
     """For each model, an [images, width] tensor on the CPU. Under `torchrun`, each process gets every row.
 
-    The rows of images that cannot be read are left unset. With the models' `fingerprints`, the embeddings of
-    a first reading come from the disk cache if they are there, and are added to it if not.
+    The rows of images that cannot be read are NaN. With the models' `fingerprints`, embeddings come from the
+    disk cache if they are there, and are added to it if not. The `postponed` model does not run, so its rows
+    are NaN too, except for those that were cached.
 
     `to_train` is the model that is going to be fine-tuned, if any. It matters only to --precision int8.
     """
@@ -43,19 +47,20 @@ def embed(
         encoder = BatchEncoder(model, batches, settings, reporter, will_train=model is to_train)
         width = model.backbone.embedding_width
         cache = None
-        if fingerprints and batches.decoded_by:
+        if fingerprints:
             conditions = [batches.decoded_by, encoder.arithmetic]
             cache = open_cache(model.backbone, fingerprints[index], (width,), conditions, settings, reporter)
-        tables.append(_EmbeddingTable(encoder, cache, torch.empty(batches.image_count, width)))
+        embeddings = torch.full((batches.image_count, width), torch.nan)
+        tables.append(_EmbeddingTable(encoder, cache, embeddings))
 
     def is_cached(content: bytes) -> bool:
         return all(table.cache and table.cache.get(content) is not None for table in tables)
 
     def new_embeddings() -> Iterator[tuple[tuple[_EmbeddingTable, dict[int, bytes | None]], Tensor]]:
         for batch in batches.read(is_cached if tables else None):
-            for table in tables:
+            for model, table in zip(models, tables, strict=True):
                 places = table.fill_from_cache(batch)
-                if places:
+                if places and model is not postponed:
                     keys = {batch.rows[place]: _cache_key(batch, place) for place in places}
                     yield (table, keys), table.encoder(batch, places)
 
@@ -90,16 +95,14 @@ class BatchEncoder:
                 "The model has BatchNorm layers with no running statistics, as Tent leaves them. So an "
                 "image's result depends on the other images in its batch, and on --batch-size."
             )
+        is_worth_a_copy = batches.image_count >= _IMAGES_THAT_REPAY_A_COPY and not settings.reference
         # Autocast keeps a ViT's residual stream in fp32, which costs a card about a third of its speed. Other
         # models stay with autocast, since their code may not bear weights of another type.
-        self._has_bf16_weights = (
-            device.type == "cuda"
-            and precision == "bf16"
-            and isinstance(backbone, ViTBackbone)
-            and batches.image_count >= _IMAGES_THAT_REPAY_A_COPY
-        )
+        is_vit_on_a_card = device.type == "cuda" and isinstance(backbone, ViTBackbone)
+        self._has_bf16_weights = is_worth_a_copy and is_vit_on_a_card and precision == "bf16"
         if self._has_bf16_weights:
             backbone = copy.deepcopy(backbone).to(torch.bfloat16)
+        self._convolutions = folded_convolutions(backbone) if is_worth_a_copy else nullcontext()
         self._backbone = backbone
         self._preprocessing = model.preprocessing
         self._device = device
@@ -120,7 +123,12 @@ class BatchEncoder:
         images = model_inputs(batch.pixels[preprocessing], chosen, crops, preprocessing, backbone.reference)
         if self._has_bf16_weights:
             images = images.bfloat16()
-        with in_eval_mode(backbone), hardware.autocast(self._device, self._autocast_to), self._int8_layers:
+        with (
+            in_eval_mode(backbone),
+            self._convolutions,
+            hardware.autocast(self._device, self._autocast_to),
+            self._int8_layers,
+        ):
             return joined([backbone.embed(part) for part in backbone.chunks(images)]).float()
 
 

@@ -1,0 +1,100 @@
+"""Embed a run's images with the model as it is, and fit a head to them. No image is embedded twice."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from audoformer.core.adapter import Adapter
+from audoformer.core.evidence import Evidence
+from audoformer.core.outputs import Outputs
+from audoformer.core.space import NEIGHBOURS
+from audoformer.data.image_set import ImageSet
+from audoformer.errors import TrainingError
+from audoformer.jobs.job import Job
+from audoformer.jobs.result import Features
+from audoformer.models.embedding.embed import embed
+from audoformer.models.fingerprint import Fingerprint
+from audoformer.models.head_update import head_inputs, head_outputs
+from audoformer.models.network import AudoFormer
+from audoformer.settings import Settings
+from audoformer_kernels import knn
+
+
+@dataclass
+class FeatureSource:
+    """The embeddings of one version of the backbone. Ask for new rows only while `model` is that version.
+
+    `rows` are always ascending indices of the images, on the CPU.
+    """
+
+    job: Job
+    model: AudoFormer
+    images: ImageSet
+    class_shares: str | list[float]
+    labels: Tensor
+    """The labels that the user gave to train on."""
+    from_guide: Mapping[str, Tensor]
+    embeddings: Tensor
+    """NaN for the images that have not been embedded yet."""
+    fingerprint: Fingerprint | None
+    """With one, new embeddings go to the disk cache."""
+    _of_every_image: Features | None = field(default=None, init=False)
+
+    @property
+    def every_row(self) -> Tensor:
+        return torch.arange(len(self.images))
+
+    @property
+    def has_every_row(self) -> bool:
+        return not self.embeddings[:, 0].isnan().any()
+
+    def for_changed_backbone(self) -> "FeatureSource":
+        return replace(self, embeddings=torch.full_like(self.embeddings, torch.nan), fingerprint=None)
+
+    def outputs(self, rows: Tensor) -> Outputs:
+        job = self.job
+        missing = rows[self.embeddings[:, 0].isnan().cpu()[rows]]
+        if len(missing):
+            fingerprints = [self.fingerprint] if self.fingerprint else None
+            batches = self.images.batches(missing)
+            (new,) = embed([self.model], batches, job.settings, job.reporter, fingerprints)
+            self.embeddings[missing.to(job.device)] = new.to(job.device)
+        outputs = head_outputs(self.model, self._at(rows, self.embeddings))
+        if not (outputs.embeddings.isfinite().all() and outputs.logits.isfinite().all()):
+            raise TrainingError("The model's output is not finite on these images. Try --precision fp32.")
+        return outputs
+
+    def features(self, rows: Tensor) -> Features:
+        """Fit an `Adapter` to these images. The model itself does not get that head yet."""
+        if len(rows) < len(self.images):
+            return self._fit(rows)
+        if self._of_every_image is None:
+            self._of_every_image = self._fit(rows)
+        return self._of_every_image
+
+    def _fit(self, rows: Tensor) -> Features:
+        job = self.job
+        settings = job.settings
+        with job.reporter.relaying_warnings():
+            backend = "reference" if settings.reference else knn.resolve_backend(job.device, settings.knn)
+        job.backends["knn"] = backend
+        # To the other methods, --neighbours means neighbours of their own.
+        neighbours = settings.neighbours if settings.method == Settings.method else None
+        adapter = Adapter(
+            self.class_shares,
+            settings.unknown,
+            settings.seed,
+            neighbours=neighbours or NEIGHBOURS,
+            knn=backend,
+        )
+        outputs = self.outputs(rows)
+        from_guide = {name: self._at(rows, table) for name, table in self.from_guide.items()}
+        labels = self._at(rows, self.labels)
+        evidence = Evidence(head_inputs(self.model, outputs), outputs.logits, labels, **from_guide)
+        return Features(rows, outputs, evidence, adapter.fit(**evidence._asdict()))
+
+    def _at(self, rows: Tensor, table: Tensor) -> Tensor:
+        """`table[rows]`, without a copy of a whole table, which may take gigabytes."""
+        return table if len(rows) == len(table) else table[rows.to(table.device)]
