@@ -52,7 +52,7 @@ def against(compare, device):
             partial(step, peer),
             device=device,
             table="ops",
-            goal=1 if device.type == "cuda" else None,
+            goal=1,
             **row,
         )
 

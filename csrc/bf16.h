@@ -20,6 +20,18 @@ inline float from_bits(uint32_t bits) {
   return value;
 }
 
+// One bf16 value in memory. A tie is rounded to the even one, as in torch.
+struct Bf16 {
+  operator float() const { return from_bits(uint32_t{bits} << 16); }
+
+  void operator=(float value) {
+    const uint32_t wide = bits_of(value);
+    bits = value != value ? 0x7FC0 : (wide + 0x7FFF + (wide >> 16 & 1)) >> 16;
+  }
+
+  uint16_t bits;
+};
+
 inline float bf16_pair(float low, float high) {
   return from_bits((bits_of(high) & 0xFFFF0000) | bits_of(low) >> 16);
 }

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "crop.h"
+#include "ema_norm.h"
 #include "knn.h"
 #include "label_groups.h"
 #include "parallel.h"
@@ -171,7 +172,9 @@ void run(const MmdCall& call) {
 }  // namespace
 }  // namespace audoformer
 
-int32_t audoformer_call_size() { return sizeof(MmdCall) + sizeof(KnnCall) + sizeof(CropCall); }
+int32_t audoformer_call_size() {
+  return sizeof(MmdCall) + sizeof(KnnCall) + sizeof(CropCall) + sizeof(EmaNormCall) + sizeof(EmaNormBackwardCall);
+}
 
 int32_t audoformer_supports(InstructionSet instruction_set) {
   return audoformer::kernels_for(instruction_set) != nullptr;

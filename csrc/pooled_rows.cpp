@@ -8,7 +8,7 @@
 namespace audoformer {
 namespace {
 
-constexpr int64_t kBlocksWanted = 16;
+constexpr int64_t kBlocksWanted = 12;
 constexpr float kZoom = 0x1p64f;
 
 // The block size fixes the order of the sums, so it must not depend on the number of threads.

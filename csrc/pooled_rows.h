@@ -10,8 +10,8 @@
 
 namespace audoformer {
 
-// Multiples of both the micro-kernel's 6 rows and kLine. The largest keeps a tile's operands in L2.
-constexpr int64_t kSmallestBlock = 48;
+// Multiples of the widest micro-kernel's columns. The largest keeps a tile's operands in L2.
+constexpr int64_t kSmallestBlock = 64;
 constexpr int64_t kLargestBlock = 192;
 
 struct Matrix {

@@ -94,7 +94,7 @@ def _ops(device: torch.device) -> list[_Op]:
     return [
         _Op("mmd", mmd.resolve_backend, ("triton", "cpu", "reference"), try_mmd),
         _Op("knn", knn.resolve_backend, ("faiss", "triton", "cpu", "torch"), try_knn),
-        _Op("attention capture", ema_norm.resolve_backend, ("triton", "reference"), None),
+        _Op("attention capture", ema_norm.resolve_backend, ("triton", "cpu", "reference"), None),
         _Op("crop and normalise", augment.resolve_backend, ("triton", "cpu", "reference"), try_crop),
     ]
 

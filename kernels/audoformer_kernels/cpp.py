@@ -26,6 +26,8 @@ _CALLS = {
     "audoformer_mmd": struct.Struct("PPqqq PPi PqPPPPi PPq PPP ii"),
     "audoformer_knn": struct.Struct("PPPPPP qqqqq ii"),
     "audoformer_crop": struct.Struct("PPPPP qq 4q 3f 3f ii"),
+    "audoformer_ema_norm": struct.Struct("PPPPP PPP qqdd ii ii"),
+    "audoformer_ema_norm_backward": struct.Struct("PPPPP PPP Pq qqdd ii ii"),
 }
 
 

@@ -8,18 +8,23 @@ from typing import NamedTuple
 
 import torch
 
+from audoformer_kernels import cpp
 from audoformer_kernels.selection import Trial, constant_when_compiling, first_working
 
 
 @constant_when_compiling
-def triton_or_reference(op: str, device: torch.device, backend: str, trial: Trial) -> str:
-    """Resolves `backend` for an op that has these two back ends, or raises if the one named cannot run."""
-    if backend not in ("auto", "reference", "triton"):
-        raise ValueError(f"unknown {op} back end {backend!r}; choose from auto, reference, triton")
+def fused_or_reference(op: str, device: torch.device, backend: str, trial: Trial) -> str:
+    """Resolves `backend` for an op with a C++ and a Triton kernel, or raises if the one named cannot run."""
+    if backend not in ("auto", "reference", "cpu", "triton"):
+        raise ValueError(f"unknown {op} back end {backend!r}; choose from auto, reference, cpu, triton")
     if backend == "triton":
         require_triton(device)
+    if backend == "cpu":
+        cpp.require(device)
     if backend != "auto":
         return backend
+    if cpp.runs_on(device):
+        return "cpu"
     if device.type == "cuda" and has_triton():
         return first_working(op, device, ("triton", "reference"), trial)
     return "reference"

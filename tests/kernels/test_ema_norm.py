@@ -3,6 +3,7 @@ import torch
 from torch.nn.functional import layer_norm
 from triton.runtime import interpreter
 
+from audoformer_kernels import cpp
 from audoformer_kernels.ema_norm import add_ema_norm, resolve_backend, triton_backend
 from tests.kernels.placements import TRITON_DEVICE, placements
 from tests.kernels.tolerance import assert_as_accurate_as_pytorch
@@ -10,7 +11,8 @@ from tests.kernels.tolerance import assert_as_accurate_as_pytorch
 DECAY, EPS = 0.9, 1e-6
 NAMES = ("total", "average", "normed", "grad_x", "grad_branch", "grad_acc", "grad_weight", "grad_bias")
 
-everywhere = pytest.mark.parametrize(("backend", "device"), placements("reference", "triton"))
+everywhere = pytest.mark.parametrize(("backend", "device"), placements("reference", "cpu", "triton"))
+in_any_dtype = pytest.mark.parametrize(("backend", "device"), placements("auto", "reference", "triton"))
 on_triton = pytest.mark.parametrize("device", [TRITON_DEVICE])
 
 
@@ -69,7 +71,7 @@ def test_values_and_gradients(backend, device, shape):
     assert_accurate(op(backend), random_inputs(shape, device))
 
 
-@everywhere
+@in_any_dtype
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.usefixtures("bf16_rounds_to_nearest")
 def test_under_autocast_only_the_normed_output_is_narrow(backend, device, dtype):
@@ -79,7 +81,7 @@ def test_under_autocast_only_the_normed_output_is_narrow(backend, device, dtype)
     assert [tensor.dtype for tensor in actual[:3]] == [torch.float32, torch.float32, dtype]
 
 
-@everywhere
+@in_any_dtype
 def test_a_model_wholly_in_half_precision(backend, device):
     actual = assert_accurate(op(backend), random_inputs((9, 96), device, torch.float16))
     assert {tensor.dtype for tensor in actual} == {torch.float16}
@@ -113,6 +115,36 @@ def test_no_rows(backend, device):
     assert grad_weight.tolist() == grad_bias.tolist() == [0] * 8
 
 
+@pytest.mark.parametrize("name", cpp.INSTRUCTION_SETS)
+@pytest.mark.parametrize("branch_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_the_cpp_kernel_on_each_instruction_set_and_any_threads(monkeypatch, name, branch_dtype, autocasts):
+    if name not in cpp.supported_instruction_sets():
+        pytest.skip(f"this processor lacks {name}")
+    monkeypatch.setattr(cpp, "instruction_set", lambda: name)
+    inputs = random_inputs((3, 67, 203), "cpu")
+    inputs[1] = inputs[1].to(branch_dtype)
+    function = torch.autocast("cpu", torch.bfloat16, enabled=autocasts)(op("cpu"))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    alone = assert_accurate(function, inputs)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert all(map(torch.equal, alone, results(function, inputs)))
+
+
+@everywhere
+def test_second_derivatives(backend, device):
+    def second_derivatives(function, inputs):
+        inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+        loss = sum(output.sin().sum() for output in function(*inputs))
+        gradients = torch.autograd.grad(loss, inputs, create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in gradients), inputs)
+
+    inputs = random_inputs((5, 24), device)
+    exact = second_derivatives(formula, [tensor.double() for tensor in inputs])
+    for ours, truth in zip(second_derivatives(op(backend), inputs), exact, strict=True):
+        torch.testing.assert_close(ours.double(), truth, rtol=1e-4, atol=1e-4)
+
+
 @on_triton
 def test_programs_that_take_several_rows_repeat_exactly(device, monkeypatch):
     monkeypatch.setattr(triton_backend, "_MAX_PARTIAL_SUMS", 4)
@@ -131,7 +163,7 @@ def test_compiles_to_one_graph(device, backend):
 @on_triton
 def test_the_op_is_registered_correctly(device):
     inputs = [tensor.requires_grad_() for tensor in random_inputs((2, 16), device)]
-    torch.library.opcheck(torch.ops.audoformer.add_ema_norm, (*inputs, DECAY, EPS, torch.float16))
+    torch.library.opcheck(torch.ops.audoformer.add_ema_norm, (*inputs, DECAY, EPS, torch.float16, "triton"))
 
 
 def test_a_back_end_that_cannot_run_raises(monkeypatch):
@@ -140,7 +172,9 @@ def test_a_back_end_that_cannot_run_raises(monkeypatch):
     with pytest.raises(ValueError, match="float64"):
         op("triton")(*random_inputs((2, 8), cpu, torch.float64))
     monkeypatch.delenv("TRITON_INTERPRET")
-    assert resolve_backend(cpu) == "reference"
+    assert resolve_backend(cpu) == "cpu"
+    with pytest.raises(ValueError, match="float16"):
+        op("cpu")(*random_inputs((2, 8), cpu, torch.float16))
     with pytest.raises(ValueError, match="needs a CUDA device"):
         resolve_backend(cpu, "triton")
     with pytest.raises(ValueError, match="unknown add_ema_norm back end 'cuda'"):

@@ -116,7 +116,7 @@ def test_knn(backend, device, queries, scale):
 
 
 @scales
-@pytest.mark.parametrize(("backend", "device"), [("reference", "cpu"), *placements("triton")])
+@pytest.mark.parametrize(("backend", "device"), [("reference", "cpu"), *placements("cpu", "triton")])
 def test_add_ema_norm(backend, device, scale):
     require(backend)
     x, branch, upstream = rows(scale, 4, 4, 4)
@@ -131,7 +131,7 @@ def test_add_ema_norm(backend, device, scale):
         assert_close(*pair)
 
 
-@pytest.mark.parametrize(("backend", "device"), placements("reference", "triton"))
+@pytest.mark.parametrize(("backend", "device"), placements("reference", "cpu", "triton"))
 def test_add_ema_norm_takes_a_layer_norm_without_a_bias(backend, device):
     require(backend)
     x, branch, (weight,) = rows(1, 4, 4, 1)

@@ -97,11 +97,17 @@ def test_the_cpp_kernel_by_name_is_right_under_vmap():
 
 @pytest.mark.parametrize("device", [TRITON_DEVICE])
 @pytest.mark.parametrize("op", ["mk_mmd", "add_ema_norm"])
-def test_triton_by_name_refuses_what_it_cannot_do(op, device):
+def test_triton_by_name_refuses_tangents(op, device):
     pytest.importorskip("triton")
-    for derivative, message in ((jvp, "no forward-mode"), (second_derivative, "no second derivative")):
-        with pytest.raises(RuntimeError, match=message):
-            derivative(lambda x: OPS[op](x, backend="triton"), X.to(device))
+    with pytest.raises(RuntimeError, match="no forward-mode"):
+        jvp(lambda x: OPS[op](x, backend="triton"), X.to(device))
+
+
+@pytest.mark.parametrize("device", [TRITON_DEVICE])
+def test_the_triton_mmd_refuses_a_second_derivative(device):
+    pytest.importorskip("triton")
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        second_derivative(lambda x: OPS["mk_mmd"](x, backend="triton"), X.to(device))
 
 
 def test_vmap_of_the_crops():

@@ -8,7 +8,7 @@ from torch import Tensor
 from audoformer_kernels import cpp
 from audoformer_kernels.augment import reference
 from audoformer_kernels.transforms import is_plain_eager, is_transformed
-from audoformer_kernels.triton_support import triton_or_reference
+from audoformer_kernels.triton_support import fused_or_reference
 
 _OP = "audoformer::crop_flip_normalise"
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -57,10 +57,7 @@ def crop_flip_normalise(
 
 def resolve_backend(device: torch.device, backend: str = "auto") -> str:
     """Names the back end that `crop_flip_normalise` runs on `device`, or raises if the one named cannot."""
-    if backend == "cpu" or (backend == "auto" and cpp.runs_on(device)):
-        cpp.require(device)
-        return "cpu"
-    return triton_or_reference("crop_flip_normalise", device, backend, _trial)
+    return fused_or_reference("crop_flip_normalise", device, backend, _trial)
 
 
 def _check_tensors(images: Tensor, indices: Tensor, corners: Tensor, flips: Tensor) -> None:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from audoformer_kernels.ema_norm import ops, reference
 from audoformer_kernels.transforms import is_transformed
-from audoformer_kernels.triton_support import triton_or_reference
+from audoformer_kernels.triton_support import fused_or_reference
 
 
 def add_ema_norm(
@@ -24,7 +24,7 @@ def add_ema_norm(
     `x`, `branch` and `acc` are [..., D] and none is changed; `weight`, `bias` and `eps` are the LayerNorm's,
     which may have None for either tensor. The first two results have the dtypes of `x` and `acc`. The third
     has that of `x` or, under autocast, the autocast dtype, ready for the next linear layer. `backend` is
-    "auto", "reference" or "triton".
+    "auto", "reference", "cpu" or "triton".
     """
     weight = x.new_ones(x.shape[-1:]) if weight is None else weight
     bias = torch.zeros_like(weight) if bias is None else bias
@@ -34,14 +34,13 @@ def add_ema_norm(
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         normed_dtype = torch.get_autocast_dtype(x.device.type)
 
-    if resolve_backend(x.device, backend) == "triton":
-        if ops.supports(*tensors):
-            return ops.fused(tensors, decay, eps, normed_dtype)
-        if backend == "triton":
-            raise ValueError(
-                f"the triton back end takes fp32, fp16 or bf16 rows of up to {ops.MAX_WIDTH} values, "
-                f"got {[tensor.dtype for tensor in tensors]} at width {x.shape[-1]}"
-            )
+    chosen = resolve_backend(x.device, backend)
+    if chosen != "reference":
+        problem = ops.obstacle(chosen, tensors, normed_dtype)
+        if problem is None:
+            return ops.fused(tensors, decay, eps, normed_dtype, chosen)
+        if backend != "auto":
+            raise ValueError(problem)
     return reference.add_ema_norm(*tensors, decay, eps, normed_dtype)
 
 
@@ -49,7 +48,7 @@ def resolve_backend(device: torch.device, backend: str = "auto") -> str:
     """Names the back end that `add_ema_norm` runs on `device`, or raises if the one asked for cannot run."""
     if backend == "auto" and (torch.compiler.is_compiling() or is_transformed()):
         return "reference"
-    return triton_or_reference("add_ema_norm", device, backend, _trial)
+    return fused_or_reference("add_ema_norm", device, backend, _trial)
 
 
 def _check_tensors(x: Tensor, branch: Tensor, acc: Tensor, weight: Tensor, bias: Tensor) -> None:

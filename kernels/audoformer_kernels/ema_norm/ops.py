@@ -1,18 +1,22 @@
-"""Connects the Triton kernels of `add_ema_norm` to autograd.
+"""Connects the fused kernels of `add_ema_norm` to autograd.
 
 Compiled or traced calls go through two registered ops. Eager calls take a quicker route.
 """
 
+import importlib
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from audoformer_kernels.ema_norm import reference
 from audoformer_kernels.transforms import is_plain_eager, is_transformed, refuse_tangents
 
-MAX_WIDTH = 8192  # A program keeps a whole row in registers.
-_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
+MAX_WIDTH = 8192  # A Triton program keeps a whole row in registers.
+_TRITON_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
+_CPU_DTYPES = frozenset({torch.float32, torch.bfloat16})
 
 _like = partial(torch.empty_like, memory_format=torch.contiguous_format)
 
@@ -22,20 +26,31 @@ _BACKWARD = "audoformer::add_ema_norm_backward"
 torch.library.define(
     _FORWARD,
     "(Tensor x, Tensor branch, Tensor acc, Tensor weight, Tensor bias, float decay, float eps, "
-    "ScalarType normed_dtype) -> (Tensor total, Tensor average, Tensor normed)",
+    "ScalarType normed_dtype, str backend) -> (Tensor total, Tensor average, Tensor normed)",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 torch.library.define(
     _BACKWARD,
     "(Tensor? grad_total, Tensor? grad_average, Tensor grad_normed, Tensor total, Tensor weight, "
-    "float decay, float eps, ScalarType branch_dtype, ScalarType acc_dtype) "
+    "float decay, float eps, ScalarType branch_dtype, ScalarType acc_dtype, str backend) "
     "-> (Tensor grad_x, Tensor grad_branch, Tensor grad_acc, Tensor grad_weight_and_bias)",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 
 
-def supports(x: Tensor, *others: Tensor) -> bool:
-    return 0 < x.shape[-1] <= MAX_WIDTH and _DTYPES.issuperset([tensor.dtype for tensor in (x, *others)])
+def obstacle(backend: str, tensors: tuple[Tensor, ...], normed_dtype: torch.dtype) -> str | None:
+    """Why this fused back end cannot serve the call, or None if it can."""
+    x, branch, *others = tensors
+    dtypes = [tensor.dtype for tensor in tensors]
+    if not 0 < x.shape[-1] <= MAX_WIDTH:
+        return f"the {backend} back end takes rows of 1 to {MAX_WIDTH} values, got {x.shape[-1]}"
+    if backend == "triton" and not _TRITON_DTYPES.issuperset(dtypes):
+        return f"the triton back end takes fp32, fp16 or bf16, got {dtypes}"
+    if backend == "cpu":
+        is_fp32 = all(tensor.dtype == torch.float32 for tensor in (x, *others))
+        if not (is_fp32 and _CPU_DTYPES.issuperset([branch.dtype, normed_dtype])):
+            return f"the cpu back end takes fp32, and bf16 only as the branch or for autocast, got {dtypes}"
+    return None
 
 
 @torch.library.register_fake(_FORWARD)
@@ -48,6 +63,7 @@ def _empty_outputs(
     decay: float,
     eps: float,
     normed_dtype: torch.dtype,
+    backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return _like(x), _like(acc), _like(x, dtype=normed_dtype)
 
@@ -63,6 +79,7 @@ def _empty_gradients(
     eps: float,
     branch_dtype: torch.dtype,
     acc_dtype: torch.dtype,
+    backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return (
         _like(total),
@@ -72,28 +89,28 @@ def _empty_gradients(
     )
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    import audoformer_kernels.ema_norm.triton_backend as triton_backend
+def _kernels(backend: str) -> ModuleType:
+    return importlib.import_module(f"audoformer_kernels.ema_norm.{backend}_backend")
 
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     outputs = _empty_outputs(*arguments)
-    *kernel_arguments, _normed_dtype = arguments
-    triton_backend.forward(outputs, *kernel_arguments)
+    *kernel_arguments, _normed_dtype, backend = arguments
+    _kernels(backend).forward(outputs, *kernel_arguments)
     return outputs
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    import audoformer_kernels.ema_norm.triton_backend as triton_backend
-
     gradients = _empty_gradients(*arguments)
-    *kernel_arguments, _branch_dtype, _acc_dtype = arguments
-    triton_backend.backward(gradients, *kernel_arguments)
+    *kernel_arguments, _branch_dtype, _acc_dtype, backend = arguments
+    _kernels(backend).backward(gradients, *kernel_arguments)
     return gradients
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _, branch, acc, weight, _, decay, eps, _ = inputs
+    _, branch, acc, weight, _, decay, eps, _, backend = inputs
     ctx.save_for_backward(output[0], weight)
-    ctx.settings = (decay, eps, branch.dtype, acc.dtype)
+    ctx.settings = (decay, eps, branch.dtype, acc.dtype, backend)
     ctx.set_materialize_grads(False)
 
 
@@ -103,16 +120,15 @@ def _differentiate(
     total, weight = ctx.saved_tensors
     if grad_normed is None:
         grad_normed = torch.zeros_like(total)
-    direct = is_plain_eager(total, grad_normed) and not (torch.is_grad_enabled() or is_transformed())
-    backward = _backward if direct else torch.ops.audoformer.add_ema_norm_backward
-    grad_x, grad_branch, grad_acc, grad_weight_and_bias = backward(
-        grad_total, grad_average, grad_normed, total, weight, *ctx.settings
-    )
-    return grad_x, grad_branch, grad_acc, *grad_weight_and_bias.unbind(), None, None, None
-
-
-def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
-    raise RuntimeError("add_ema_norm: the triton back end has no second derivative; pass backend='reference'")
+    arguments = grad_total, grad_average, grad_normed, total, weight
+    if torch.is_grad_enabled():  # a second derivative may follow
+        gradients = reference.gradients(*arguments, *ctx.settings[:2])
+    elif is_plain_eager(total, grad_normed) and not is_transformed():
+        gradients = _backward(*arguments, *ctx.settings)
+    else:
+        gradients = torch.ops.audoformer.add_ema_norm_backward(*arguments, *ctx.settings)
+    grad_x, grad_branch, grad_acc, grad_weight_and_bias = gradients
+    return grad_x, grad_branch, grad_acc, *grad_weight_and_bias.unbind(), None, None, None, None
 
 
 class _EagerAutograd(torch.autograd.Function):
@@ -127,10 +143,12 @@ class _EagerAutograd(torch.autograd.Function):
     backward = staticmethod(_differentiate)
 
 
-def fused(tensors: tuple[Tensor, ...], *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Runs `add_ema_norm` by Triton. The `settings` are the decay, eps and the dtype of the norm's output."""
+def fused(
+    tensors: tuple[Tensor, ...], decay: float, eps: float, normed_dtype: torch.dtype, backend: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    settings = decay, eps, normed_dtype, backend
     if is_transformed() or not is_plain_eager(*tensors):
-        refuse_tangents("add_ema_norm", "triton", *tensors)
+        refuse_tangents("add_ema_norm", backend, *tensors)
         return torch.ops.audoformer.add_ema_norm(*tensors, *settings)
     if torch.is_grad_enabled():
         return _EagerAutograd.apply(*tensors, *settings)
@@ -140,4 +158,3 @@ def fused(tensors: tuple[Tensor, ...], *settings: Any) -> tuple[Tensor, Tensor, 
 torch.library.impl(_FORWARD, "default", _forward)
 torch.library.impl(_BACKWARD, "default", _backward)
 torch.library.register_autograd(_FORWARD, _differentiate, setup_context=_save_for_backward)
-torch.library.register_autograd(_BACKWARD, _refuse_second_derivative)

@@ -25,6 +25,32 @@ def add_ema_norm(
     return total, average, normed.to(normed_dtype)
 
 
+def gradients(
+    grad_total: Tensor | None,
+    grad_average: Tensor | None,
+    grad_normed: Tensor,
+    total: Tensor,
+    weight: Tensor,
+    decay: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """What a fused back end's backward pass gives, in a form that can be differentiated again."""
+    rows = total.float()
+    centred = rows - rows.mean(-1, keepdim=True)
+    scale = (centred.square().mean(-1, keepdim=True) + eps).rsqrt()
+    standard = centred * scale
+    grad_normed = grad_normed.float()
+    grad_standard = grad_normed * weight
+    slope = (grad_standard * standard).mean(-1, keepdim=True)
+    grad_x = (grad_standard - grad_standard.mean(-1, keepdim=True) - slope * standard) * scale
+    if grad_total is not None:
+        grad_x = grad_x + grad_total
+    if grad_average is None:
+        grad_average = torch.zeros_like(grad_x)
+    by_row = torch.stack([grad_normed * standard, grad_normed]).reshape(2, -1, len(weight))
+    return grad_x, grad_x + (1 - decay) * grad_average, decay * grad_average, by_row.sum(1)
+
+
 def _layer_norm(rows: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     if is_transformed():
         # The forward-mode rule of PyTorch's `layer_norm` gives wrong second derivatives.

@@ -24,7 +24,15 @@ def compile_kernel(output, *arguments):
     compiler = os.environ.get("CXX", "c++")
     if shutil.which(compiler) is None:
         pytest.skip("needs a C++ compiler")
-    flags = ["-std=c++17", "-pthread", "-Wall", "-Wextra", "-Wno-psabi", "-DAUDOFORMER_EMULATE_AVX512"]
+    flags = [
+        "-std=c++17",
+        "-pthread",
+        "-fopenmp-simd",
+        "-Wall",
+        "-Wextra",
+        "-Wno-psabi",
+        "-DAUDOFORMER_EMULATE_AVX512",
+    ]
     subprocess.run([compiler, *flags, f"-I{CSRC}", *CSRC.glob("*.cpp"), *arguments, "-o", output], check=True)
     return output
 
