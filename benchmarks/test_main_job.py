@@ -1,67 +1,86 @@
-"""`adapt` as a whole process, with random weights and generated images, so that it needs no network."""
+"""`adapt` as a whole process, beside a timm loop that only classifies."""
 
+import itertools
 import statistics
 
 import pytest
-import timm
 import torch
+from PIL import Image
 
 from audoformer.runtime.hardware import choose_precision
+from benchmarks import timm_loop
 from benchmarks.harness.timing import timed_adapt, timed_python
-from benchmarks.photographs import generated_jpegs
+from benchmarks.photographs import OFFICE31, SHARED_CLASSES, generated_jpegs, needs_office31
 
 MODELS = {"ResNet-18": "resnet18", "ViT-B": "vit_base_patch16_224"}
-# It has our precision, and the batch size and memory format that are fastest on its device.
-PLAIN_LOOP = """
-import os, sys
-import timm, torch
-from timm.data import ImageDataset, create_transform, resolve_data_config
 
-folder, images, device, precision = sys.argv[1:]
-on_gpu, where = device == "cuda", {"device": device, "memory_format": torch.channels_last}
-model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval().to(**where)
-images = ImageDataset(images, transform=create_transform(**resolve_data_config(model=model)))
-workers = min(14, len(os.sched_getaffinity(0)))
-loader = torch.utils.data.DataLoader(images, 128 if on_gpu else 16, num_workers=workers, pin_memory=on_gpu)
-dtype = torch.float16 if precision == "fp16" else torch.bfloat16
-with torch.inference_mode(), torch.autocast(device, dtype, enabled=precision != "fp32"):
-    labels = [model(batch.to(**where, non_blocking=True)).argmax(dim=1) for batch, _ in loader]
-print(*torch.cat(labels).tolist())
-"""
+
+@pytest.fixture
+def beside_the_loop(record, tmp_path):
+    """Times both in turns, records their medians, and returns the last run's summary."""
+
+    def measure(case, kind, model, images, flags, turns, goal=None):
+        device = torch.device(kind)
+        precision = choose_precision("auto", device)
+        theirs, ours = [], []
+        for turn in range(turns):
+            seconds, output = timed_python(timm_loop.__file__, model, images, kind, precision)
+            theirs.append(seconds)
+            empty_cache = "--cache-dir", tmp_path / f"cache-{turn}"
+            given = "--model", model, "--data", images, "--device", kind
+            seconds, summary = timed_adapt(tmp_path / f"run-{turn}", *given, *flags, *empty_cache)
+            ours.append(seconds)
+            assert summary["images"] == len(output.split())
+        record(
+            device=device,
+            table="one-pass",
+            case=f"{case}, {precision}",
+            ours=statistics.median(ours),
+            baseline="a timm loop that only classifies",
+            theirs=statistics.median(theirs),
+            goal=goal,
+        )
+        return summary
+
+    return measure
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "count", "size", "turns"),
+    ("kind", "name", "count", "size", "turns", "goal"),
     [
-        ("cpu", "ResNet-18", 8, (500, 375), 5),
-        ("cpu", "ResNet-18", 300, (4000, 3000), 1),
-        ("cpu", "ResNet-18", 5000, (500, 375), 1),
-        pytest.param("cuda", "ViT-B", 20000, (500, 375), 1, marks=pytest.mark.gpu),
+        ("cpu", "ResNet-18", 8, (500, 375), 5, None),
+        ("cpu", "ResNet-18", 300, (4000, 3000), 1, None),
+        ("cpu", "ResNet-18", 5000, (500, 375), 1, None),
+        pytest.param("cuda", "ViT-B", 20000, (500, 375), 1, 1 / 0.8, marks=pytest.mark.gpu),
     ],
     ids=str,
 )
-def test_adapt_from_start_to_exit(record, tmp_path, kind, name, count, size, turns):
-    device, model, images = torch.device(kind), tmp_path / "model", tmp_path / "images"
-    torch.manual_seed(0)
-    classes = {"label_names": [f"class {number}" for number in range(31)]}
-    module, precision = timm.create_model(MODELS[name], num_classes=31), choose_precision("auto", device)
-    timm.models._hub.save_for_hf(module, model, model_config=classes, safe_serialization=True)
-    generated_jpegs(images, count, size)
-    theirs, ours = [], []
-    for turn in range(turns):
-        seconds, output = timed_python("-c", PLAIN_LOOP, model, images, kind, precision)
-        theirs.append(seconds)
-        empty_cache = "--cache-dir", tmp_path / f"cache-{turn}"
-        seconds, summary = timed_adapt(
-            tmp_path / f"run-{turn}", "--model", model, "--data", images, "--device", kind, *empty_cache
-        )
-        ours.append(seconds)
-        assert summary["images"] == len(output.split()) == count
-    record(
-        device=device,
-        table="one-pass",
-        case=f"{name}, {count:,} JPEGs of {size[0]:,} x {size[1]:,}, {precision}",
-        ours=statistics.median(ours),
-        baseline="a timm loop that only classifies",
-        theirs=statistics.median(theirs),
-    )
+def test_the_head_alone(beside_the_loop, tmp_path, kind, name, count, size, turns, goal):
+    """The weights are random and the images generated, so this needs no network."""
+    model = timm_loop.save_random_model(MODELS[name], tmp_path / "model")
+    generated_jpegs(tmp_path / "images", count, size)
+    case = f"`--epochs 0`, {name}, {count:,} JPEGs of {size[0]:,} x {size[1]:,}"
+    beside_the_loop(case, kind, model, tmp_path / "images", ("--epochs", 0), turns, goal)
+
+
+@pytest.mark.pretrained
+@needs_office31
+def test_the_repair_and_the_head(beside_the_loop, device, tmp_path, monkeypatch):
+    """A published model meets Office-31 in a haze. Past the data set's end, its images come mirrored."""
+    from huggingface_hub import snapshot_download
+
+    model = "timm/resnet18.a1_in1k"
+    snapshot_download(model, allow_patterns=["*.json", "model.safetensors"])
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (images := tmp_path / "images").mkdir()
+    versions = itertools.product((False, True), sorted(OFFICE31.rglob("*.jpg")))
+    for number, (is_mirrored, file) in enumerate(itertools.islice(versions, 5000)):
+        picture = Image.open(file).convert("RGB").resize((500, 375)).point(lambda level: 140 + 0.3 * level)
+        if is_mirrored:
+            picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        picture.save(images / f"{number}.jpg", quality=90)
+
+    case = "with a repair, ResNet-18, 5,000 JPEGs of 500 x 375"
+    summary = beside_the_loop(case, device.type, model, images, ("--classes", SHARED_CLASSES), 3, 1 / 1.1)
+    # A repair that is judged and then undone takes the same passes as one that is kept.
+    assert summary["kept"] == "renormalised" or "was undone" in summary["health"]["untried"][0]

@@ -8,6 +8,7 @@ Each step keeps its change to the model or undoes it, so the run may hand back t
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -46,6 +47,7 @@ from audoformer.settings import is_guarded
 from audoformer.training.feeds import PixelFeed
 from audoformer.training.forward import embed_from_feed
 from audoformer.training.placing import views_to_cache
+from audoformer_kernels import knn
 
 _UNDONE = "A repair of the features was undone, since the model is expected to do better without it."
 
@@ -180,7 +182,12 @@ def _read_and_embed(
         options = job.read_options(lambda: model.preprocessing)
         listing = list_data(data, model.classes, job.reporter, "optional", options, given.images)
         keep_pixels = repairs or settings.epochs > 0
-        reader = ImageReader(listing, preprocessings, settings, job.device, job.reporter, keep_pixels)
+        # On a card, the reader tries its back ends on a small case. The search's is tried at the same time.
+        with job.reporter.relaying_warnings(), ThreadPoolExecutor(1) as thread:
+            wanted = "reference" if settings.reference else settings.knn
+            search_trial = thread.submit(knn.resolve_backend, job.device, wanted)
+            reader = ImageReader(listing, preprocessings, settings, job.device, job.reporter, keep_pixels)
+        job.backends["knn"] = search_trial.result()
         to_train = model if settings.epochs else None
         # A repair would waste the original's embeddings. They cost a card nothing, since it computes them
         # while the files are decoded, and waiting would mean decoding again if the pixels are not kept.

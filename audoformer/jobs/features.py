@@ -19,7 +19,6 @@ from audoformer.models.fingerprint import Fingerprint
 from audoformer.models.head_update import head_inputs, head_outputs
 from audoformer.models.network import AudoFormer
 from audoformer.settings import Settings
-from audoformer_kernels import knn
 
 
 @dataclass
@@ -77,9 +76,6 @@ class FeatureSource:
     def _fit(self, rows: Tensor) -> Features:
         job = self.job
         settings = job.settings
-        with job.reporter.relaying_warnings():
-            backend = "reference" if settings.reference else knn.resolve_backend(job.device, settings.knn)
-        job.backends["knn"] = backend
         # To the other methods, --neighbours means neighbours of their own.
         neighbours = settings.neighbours if settings.method == Settings.method else None
         adapter = Adapter(
@@ -87,7 +83,7 @@ class FeatureSource:
             settings.unknown,
             settings.seed,
             neighbours=neighbours or NEIGHBOURS,
-            knn=backend,
+            knn=job.backends["knn"],
         )
         outputs = self.outputs(rows)
         from_guide = {name: self._at(rows, table) for name, table in self.from_guide.items()}

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,10 @@ class Backbone(nn.Module, ABC):
         self.grad_checkpoint = False
         self.unused_weights: dict[str, Tensor] = {}
         """Tensors from its checkpoint that play no part in a prediction. An export puts them back."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(chain(self.parameters(), self.buffers()), torch.empty(0)).device
 
     def require_blocks(self, blocks: int | None) -> None:
         if blocks is not None and blocks > self.depth:

@@ -191,7 +191,7 @@ class ModuleBackbone(Backbone):
         return self._with_exact_stem(self.module, images)
 
     def _with_exact_stem(self, part: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        if not (self._has_statistics and torch.is_autocast_enabled(self._device.type)):
+        if not (self._has_statistics and torch.is_autocast_enabled(self.device.type)):
             return part(*arguments, **keywords)
         with ExactStem(self.input_shape[0]):
             return part(*arguments, **keywords)
@@ -200,12 +200,8 @@ class ModuleBackbone(Backbone):
     def _first_trained_block(self) -> nn.Module:
         return self.module.get_submodule(self.blocks.names[min(self.frozen_blocks, self.depth - 1)])
 
-    @property
-    def _device(self) -> torch.device:
-        return next(self.parameters(), torch.empty(0)).device
-
     def probe(self, count: int) -> Tensor:
-        return probe_images(self.input_shape, count).to(self._device)
+        return probe_images(self.input_shape, count).to(self.device)
 
     @contextmanager
     def _checkpointing(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Why the installed PyTorch cannot use this machine's NVIDIA card, and which install fixes that."""
 
+import functools
 import os
 import re
 import subprocess
@@ -82,6 +83,7 @@ def _remedy(card: Card) -> str:
     return f"To use the card, {steps}: pytorch.org/get-started/locally gives the command."
 
 
+@functools.cache  # a service calls `predict` for every image
 def _listed_by_the_driver() -> Card | None:
     """The first card that nvidia-smi lists, if any."""
     # An old driver's tool refuses a query that asks for the capability.

@@ -18,6 +18,8 @@ class Row:
     """The table of docs/performance.md that shows it."""
     case: str
     hardware: str
+    column: str = ""
+    """Its column's heading, in a table that has several for each kind of hardware."""
     ours: float
     unit: str = "s"
     """The unit of `ours`, `theirs` and `limit`. Less is better."""
@@ -31,8 +33,8 @@ class Row:
     software: str = ""
 
     @property
-    def key(self) -> tuple[str, str, str, str, str]:
-        return self.table, self.case, self.baseline, self.unit, self.hardware
+    def key(self) -> tuple[str, ...]:
+        return self.table, self.case, self.column, self.baseline, self.unit, self.hardware
 
     @property
     def ratio(self) -> float | None:

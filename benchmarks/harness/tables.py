@@ -15,13 +15,20 @@ def tables_by_hardware(rows: Sequence[Row]) -> str:
 
 def side_by_side(rows: Sequence[Row], cell: Callable[[Row], str]) -> str:
     """A table with a line for each case and baseline, and a column for each kind of hardware."""
-    empty = dict.fromkeys((row.hardware for row in rows), "")
+    has_one_hardware = len({row.hardware for row in rows}) == 1
+
+    def heading_of(row: Row) -> str:
+        if row.column and has_one_hardware:
+            return row.column
+        return ", ".join(filter(None, [row.column, row.hardware]))
+
+    empty = dict.fromkeys(map(heading_of, rows), "")
     lines: dict[tuple[str, str], dict[str, str]] = {}
     for row in rows:
         line = lines.setdefault(
             (row.case, row.baseline), {"case": row.case, "baseline": row.baseline} | empty
         )
-        line[row.hardware] = ", ".join(filter(None, [line[row.hardware], cell(row)]))
+        line[heading_of(row)] = ", ".join(filter(None, [line[heading_of(row)], cell(row)]))
     baselines = {row.baseline for row in rows} - {""}
     if len(lines) > 1 and len(baselines) == 1:  # A shared baseline is named once, in the heading.
         heading = f"against {baselines.pop()}"
@@ -54,7 +61,7 @@ def _markdown(cells: Sequence[dict[str, str]]) -> str:
 def _cells(row: Row) -> dict[str, str]:
     goal = ratio_text(row.goal) if row.limit is None else f"under {_quantity(row.limit, row.unit)}"
     return {
-        "case": row.case,
+        "case": ", ".join(filter(None, [row.column, row.case])),
         "ours": _quantity(row.ours, row.unit),
         "baseline": row.baseline,
         "theirs": _quantity(row.theirs, row.unit),

@@ -1,5 +1,6 @@
 """A card that the installed PyTorch cannot use is named, with the install that fixes it."""
 
+import inspect
 import subprocess
 from types import SimpleNamespace
 
@@ -27,6 +28,7 @@ def unusable(monkeypatch):
             return SimpleNamespace(stdout='Field "compute_cap" is not a valid field.' if refused else listed)
 
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setattr(cards, "_listed_by_the_driver", inspect.unwrap(cards._listed_by_the_driver))
         monkeypatch.setattr(cards, "subprocess", SimpleNamespace(**vars(subprocess) | {"run": run}))
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # it asks NVML, which still answers

@@ -88,7 +88,9 @@ class BatchEncoder:
         """This moves the backbone to the device. If it `will_train`, only its frozen layers may use int8."""
         device = batches.device
         precision = hardware.choose_precision(settings.precision, device)
-        backbone = model.backbone.to(device)
+        backbone = model.backbone
+        if backbone.device != device:  # even a move of nothing takes a tenth of one image's time
+            backbone.to(device)
         backbone.reference = settings.reference
         if depends_on_batch(backbone):
             reporter.warn(
