@@ -18,7 +18,7 @@ from audoformer.models.vit_backbone import ViTBackbone
 from audoformer.reporting import Reporter
 from audoformer.runtime import hardware
 from audoformer.runtime.processes import Processes
-from audoformer.settings import resolve
+from audoformer.settings import PRESETS, resolve
 from audoformer.training.placing import open_feed
 from audoformer.training.trainer import Trainer
 from benchmarks.harness.arithmetic import beside_the_product_rate, counted_flops
@@ -43,25 +43,25 @@ class Scale:
 
 
 VIT_B = partial(Scale, "ViT-B", "vit_base_patch16_224", 224)
-# A CPU's epoch is of a model small enough to finish, through the same code.
-SCALES = {"cuda": VIT_B(24 * BATCH), "cpu": Scale("ViT-Ti", "vit_tiny_patch16_224", 96, 3 * BATCH)}
+SCALES = {"cuda": VIT_B(24 * BATCH), "cpu": VIT_B(BATCH)}
 
 
-def model_and_images(scale, folder):
-    """The model has the form of a published classifier: no neck and no ADM."""
-    paths = generated_jpegs(folder, scale.images)
+def model_and_images(scale, folder, of_the_paper=False):
+    """Unless it is `of_the_paper`, the model has the form of a published classifier: no neck and no ADM."""
+    paths = generated_jpegs(folder, scale.images, distinct=BATCH)
     torch.manual_seed(0)
     architecture = Architecture(scale.timm_name, {"img_size": scale.image_size})
     preprocessing = Preprocessing(scale.image_size, (0.5,) * 3, (0.5,) * 3)
     classes = [str(number) for number in range(31)]
     vit = timm.create_model(architecture.name, num_classes=0, **architecture.arguments)
-    return AudoFormer(ViTBackbone(vit, architecture, 0.99), preprocessing, classes, neck=False), paths
+    backbone = ViTBackbone(vit, architecture, PRESETS["paper"]["attention_decay"])
+    return AudoFormer(backbone, preprocessing, classes, neck=of_the_paper, adm=of_the_paper), paths
 
 
 @pytest.fixture
 def case(device, tmp_path):
     scale = SCALES[device.type]
-    return hardware.choose_device(device.type), scale, *model_and_images(scale, tmp_path)
+    return hardware.choose_device(device.type), scale, *model_and_images(scale, tmp_path, of_the_paper=True)
 
 
 class Ours:
@@ -73,7 +73,7 @@ class Ours:
         images = ImageSet(
             paths, [], torch.full((len(paths),), -1), model.classes, list(range(len(paths))), everyone
         )
-        feed = open_feed(model, images, settings, *place, 2)
+        feed = open_feed(model, images, settings, *place, 2, runs_adm=bool(model.adm))
         self.trainer = Trainer(
             model,
             method,
@@ -83,6 +83,7 @@ class Ours:
             epochs=2,
             train_indices=everyone,
             eval_indices=everyone,
+            adm_use=model.adm_use,
             log=self.lines.append,
         )
         self.trainer.start()
@@ -96,31 +97,33 @@ class Ours:
         return statistics.median(figures[1:] or figures)
 
 
-def test_an_epoch(case, record):
+def test_an_epoch_of_the_paper(case, record):
+    """Each epoch is a pass that labels the images, and then the training steps."""
     device, scale, model, paths = case
     on_gpu = device.type == "cuda"
-    dtype = hardware.DTYPES[hardware.choose_precision("auto", device)]
-    # Without live banks, we pay for the same labelling pass as the peers.
-    forms = {"eager": False} | ({"compiled": True} if on_gpu else {})
-    ours = {name: Ours(model, paths, device, live_banks=False, compile=on) for name, on in forms.items()}
+    precision = hardware.choose_precision("auto", device)
+    # A run of the paper's length is compiled on a card, and not on a CPU.
+    ours = Ours(model, paths, device, preset="paper", compile=on_gpu)
     peers = {
-        name: TimmTrainer(copy.deepcopy(model), paths, resolve({"lr": 0.01}), device, dtype, compiled)
+        name: TimmTrainer(copy.deepcopy(model), paths, device, hardware.DTYPES[precision], compiled)
         for name, compiled in (("eager timm", False), ("compiled timm", True))
     }
-    expected = peers["eager timm"].observe().logits
-    for one in ours.values():
-        error = (one.trainer.before.logits - expected).abs().max() / expected.abs().max()
-        assert error < (1e-3 if dtype == torch.float32 else 5e-2)
-    seconds = in_turns({name: trainer.epoch for name, trainer in (ours | peers).items()}, device)
-    for name, peer in itertools.product(ours, peers):
+    expected, found = peers["eager timm"].observe(), ours.trainer.before
+    for part in ("logits", "aux_features"):
+        error = (getattr(found, part) - getattr(expected, part)).abs().max() / getattr(
+            expected, part
+        ).abs().max()
+        assert error < (1e-3 if precision == "fp32" else 5e-2)
+    seconds = in_turns({"ours": ours.epoch} | {name: peer.epoch for name, peer in peers.items()}, device)
+    for name in peers:
         record(
             device=device,
             table="epoch",
-            case=f"{scale}, {name}",
-            ours=seconds[name],
-            baseline=peer,
-            theirs=seconds[peer],
-            goal=1.4 if name == "compiled" else None,
+            case=f"{scale}, {precision}",
+            ours=seconds["ours"],
+            baseline=name,
+            theirs=seconds[name],
+            goal=2 if on_gpu else 1.3,
         )
 
 

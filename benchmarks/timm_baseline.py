@@ -1,12 +1,14 @@
-"""An adaptation epoch as a careful researcher writes it: timm, autocast, a fused optimiser and a DataLoader.
+"""An epoch of the paper's recipe as a careful researcher writes it.
 
-It borrows our losses and labelling, so that both sides do the same work.
+It has timm's own forward pass with hooks on the attention, autocast, a fused optimiser and a DataLoader. It
+borrows our heads, and our losses and labelling in their plain PyTorch form, so both sides do the same work.
 """
 
 import os
 from functools import partial
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
@@ -30,13 +32,37 @@ def transform(preprocessing, augment):
     )
 
 
+class WithAttention(nn.Module):
+    """Gives a ViT's embeddings, and the moving average of its later blocks' attention outputs."""
+
+    def __init__(self, vit, decay):
+        super().__init__()
+        self.vit, self.decay, self.outputs = vit, decay, []
+        for block in vit.blocks[len(vit.blocks) // 3 :]:
+            block.attn.register_forward_hook(lambda _, __, output: self.outputs.append(output))
+
+    def forward(self, images):
+        embeddings = self.vit(images)
+        average = 0
+        for output in self.outputs:
+            average = self.decay * average + (1 - self.decay) * output
+        patches = average[:, 1:] / (1 - self.decay ** len(self.outputs))
+        self.outputs.clear()
+        return embeddings, patches.unflatten(1, self.vit.patch_embed.grid_size).permute(0, 3, 1, 2)
+
+
 class TimmTrainer:
-    def __init__(self, model, paths, settings, device, dtype, compiled):
+    def __init__(self, model, paths, device, dtype, compiled):
         self.model, self.device, self.dtype = model.to(device), device, dtype
-        self.method = started(default_method(model, len(paths), device), model)
-        model.classifier.requires_grad_(False)
-        vit = model.backbone.vit
-        self.vit = torch.compile(vit) if compiled else vit
+        self.method = started(
+            default_method(model, len(paths), device), model, preset="paper", reference=True
+        )
+        self.method.device = device
+        settings = self.method.settings
+        for frozen in (model.classifier, model.adm):
+            frozen.requires_grad_(False)
+        encoder = WithAttention(model.backbone.vit, settings.attention_decay)
+        self.encoder = torch.compile(encoder) if compiled else encoder
         workers = min(12, os.cpu_count()) if device.type == "cuda" else 0
         self.training, self.labelling = (
             DataLoader(
@@ -49,9 +75,13 @@ class TimmTrainer:
             )
             for augment in (True, False)
         )
+        groups = [
+            {"params": encoder.parameters(), "lr": settings.lr * settings.backbone_lr_scale},
+            {"params": model.neck.parameters()},
+        ]
         self.optimiser = torch.optim.SGD(
-            vit.parameters(),
-            settings.lr * settings.backbone_lr_scale,
+            groups,
+            settings.lr,
             settings.momentum,
             weight_decay=settings.weight_decay,
             nesterov=True,
@@ -60,18 +90,21 @@ class TimmTrainer:
 
     def outputs(self, images):
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            embeddings = self.vit(images.to(self.device, non_blocking=True)).float()
-        return Outputs(*self.model.classify(embeddings), None, None, embeddings)
+            embeddings, attention = self.encoder(images.to(self.device, non_blocking=True))
+            auxiliary = self.model.adm(attention)
+        embeddings = embeddings.float()
+        return Outputs(*self.model.classify(embeddings), *(part.float() for part in auxiliary), embeddings)
 
     @torch.no_grad()
     def observe(self):
         self.model.eval()
-        embeddings = torch.cat([self.outputs(images).embeddings for images, _ in self.labelling])
-        return Outputs(*self.model.classify(embeddings), None, None, embeddings)
+        batches = [self.outputs(images) for images, _ in self.labelling]
+        return Outputs(*map(torch.cat, zip(*batches, strict=True)))
 
     def epoch(self):
-        self.method.refresh(0, bank := as_bank_rows(self.observe()))
-        self.model.train()
+        bank = as_bank_rows(self.observe())
+        self.method.refresh(0, bank)
+        self.model.train().adm.eval()
         for images, indices in self.training:
             indices = indices.to(self.device, non_blocking=True)
             losses = self.method.losses(Step(partial(self.outputs, images), None, indices, bank, 0, 0.0))

@@ -54,6 +54,7 @@ def open_given_evidence(job: Job, model: AudoFormer, labelled: Any) -> GivenEvid
     if model.prompts:
         job.reporter.say(f"The model is asked {describe_prompts(model.prompts)}")
     if settings.guide:
+        job.reporter.say(f"Opening the guide, for {len(model.classes):,} classes")
         given.guide = open_guide(settings.guide, model.classes, settings.prompt, job.device)
         given.guide_prompts = list(given.guide.prompts)
         given.guide_fingerprint = fingerprint(given.guide.encoder)

@@ -45,6 +45,7 @@ def former_defaults(inputs: Mapping[str, Any], job: str) -> dict[str, Any]:
     if version < 4:
         defaults["repairs"] = False
         defaults["checks_flip"] = False
+        defaults["trains_on_a_sample"] = False
     if version < 3:
         for name, value in _DEFAULTS_BEFORE_VERSION_3.items():
             if inputs.get(name) == value:

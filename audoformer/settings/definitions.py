@@ -309,6 +309,8 @@ class Settings:
     """Whether the user left it to the run how far to go. Then `epochs` is only the most that it may take."""
     repairs: bool = False
     """Whether the run may repair the features before it fits the head."""
+    trains_on_a_sample: bool = False
+    """Whether fine-tuning sees only the sample that the labelling ran on, which bounds its time."""
     checks_flip: bool = False
     """Whether an adaptation asks the model before it mirrors images."""
 

@@ -143,6 +143,7 @@ def resolve(chosen: Mapping[str, Any], inherited: Mapping[str, Any] | None = Non
         **{name: value for name, value in values.items() if name in SETTINGS},
         own={name: values[name] for name in own},
         is_automatic=is_automatic,
+        trains_on_a_sample=values.get("trains_on_a_sample", is_automatic),
         checks_flip=values.get("checks_flip", "flip" not in chosen),
     )
     may_change_features = is_automatic or (settings.epochs > 0 and settings.train_blocks is None)

@@ -118,6 +118,21 @@ def test_a_guide_fine_tunes_unasked_only_where_the_head_falls_short(
     assert len(logged(tmp_path)) == epochs
 
 
+@pytest.mark.parametrize(("chosen", "most"), [({}, 60), ({"epochs": 1}, 120)], ids=["unasked", "asked"])
+def test_unasked_fine_tuning_of_a_large_target_keeps_to_the_labelled_sample(
+    tmp_path, backbone, source_model, many, monkeypatch, chosen, most
+):
+    monkeypatch.setattr("audoformer.jobs.fine_tuning._ROOM_TO_LEARN", 101)
+    monkeypatch.setattr("audoformer.core.sample._ROWS_A_CLASS", 20)
+    monkeypatch.setattr("audoformer.core.sample._FEWEST_ROWS", 20)
+    trained_on, losses = set(), AudoFormerMethod.losses
+    monkeypatch.setattr(
+        AudoFormerMethod, "losses", lambda m, s: trained_on.update(s.indices.tolist()) or losses(m, s)
+    )
+    summary = audoformer.adapt(source_model, many, tmp_path, guide=backbone, **QUICK, **chosen)
+    assert 0.7 * most < len(trained_on) < most and summary.accuracy_after > 95
+
+
 @pytest.mark.parametrize("gradient", [torch.nan, torch.inf, 0.0])
 def test_a_step_that_overflowed_sets_no_rate(gradient):
     weight = torch.eye(4)
