@@ -30,13 +30,22 @@ from audoformer.core.later_images import (
 from audoformer.core.memory import Memory, capacity
 from audoformer.core.sample import Options, Sample, labelled_samples
 from audoformer.core.unknown import THRESHOLD, Detector, fit_detector, unknown_scores
-from audoformer.core.verdict import GOOD, LARGE_RISK, SMALL_RISK, UNVERIFIED, Verdict, verdict_on
+from audoformer.core.verdict import (
+    GOOD,
+    LARGE_RISK,
+    SMALL_RISK,
+    UNVERIFIED,
+    Verdict,
+    verdict_on,
+    verdict_on_renamed_groups,
+)
 
 STEPS = (1.0, 0.6, 0.3)
 """The shares of the head's change that are tried."""
 _LEAST_GAIN = 0.5  # points
 _PRICE_OF_RISK = 10.0  # the points of expected gain that a certain loss would cost
 _LARGE_CHANGE = 0.15  # a share of the predictions; a smaller change cannot lose more than that
+_CHANGE_PER_COHERENCE = 4.0  # the suite's changes that gain need up to 2.7
 
 
 class Holdout(NamedTuple):
@@ -87,11 +96,12 @@ class _Proposal:
 def fit(memory: Memory, options: Options) -> Fit:
     sample, label_free_sample = labelled_samples(memory, options)
     folds = folds_of(sample.evidence.embeddings, options.seed)
-    proposal = _propose(sample, folds)
+    has_evidence = label_free_sample is not None or len(sample.axes) > 1 or options.prior is not None
+    proposal = _propose(sample, folds, has_evidence)
     if label_free_sample is not None and proposal.step < 1:
         # Labels that are no random sample can make the judge hold back a good change. They must never lead
         # to a head that matches fewer of them than the head that was fitted without them.
-        proposal = max(proposal, _propose(label_free_sample, folds), key=_Proposal.labels_matched)
+        proposal = max(proposal, _propose(label_free_sample, folds, True), key=_Proposal.labels_matched)
     sample = proposal.sample
     space, nodes, labelling = sample.inputs.spaces[0], sample.evidence, sample.labelling
 
@@ -130,8 +140,11 @@ def fit(memory: Memory, options: Options) -> Fit:
     return Fit(sample, head, verdict, guide_head, detector, probs, scores, labels, holdout)
 
 
-def _propose(sample: Sample, folds: list[Tensor]) -> _Proposal:
-    """Fit the head to the sample's labelling, and take as much of the change as is worth its risk."""
+def _propose(sample: Sample, folds: list[Tensor], has_evidence: bool) -> _Proposal:
+    """Fit the head to the sample's labelling, and take as much of the change as is worth its risk.
+
+    `has_evidence` says that the user gave labels, a guide or class shares.
+    """
     space, logits = sample.inputs.spaces[0], sample.inputs.logits
     targets, penalty = sample.labelling.targets, sample.labelling.penalty
     whole = fit_head(space.coordinates, space.variances, logits, targets, penalty)
@@ -144,6 +157,9 @@ def _propose(sample: Sample, folds: list[Tensor]) -> _Proposal:
         forecasts[step] = _with_gain_on_labels(forecast, sample, torch.cat(folds), held_out_logits)
     step = chosen_step(forecasts)
     verdict = verdict_on(forecasts[step or STEPS[0]], taken=step > 0)
+    if step and not has_evidence and _renames_groups(sample, whole.apply(space.coordinates, logits)):
+        step = 0.0
+        verdict = verdict_on_renamed_groups()
 
     # A class whose stated share is 0 is given up even if no other change is taken.
     given_up = torch.zeros_like(whole.bias)
@@ -160,6 +176,20 @@ def _propose(sample: Sample, folds: list[Tensor]) -> _Proposal:
         return HeadUpdate(step * change.weight, step * change.bias + given_up)
 
     return _Proposal(sample, step, as_taken(whole), [as_taken(one) for one in fold_wholes], verdict)
+
+
+def _renames_groups(sample: Sample, logits: Tensor) -> bool:
+    """Whether far more predictions change than the neighbour graph gives a reason for.
+
+    The graph shows a mistake as a prediction that differs from its neighbours'. A much larger change that
+    leaves them no more alike gives whole groups another class. On a large target, the labelling does that to
+    a common class that has several kinds, and the judge does not see the harm.
+    """
+    space = sample.inputs.spaces[0]
+    old, new = sample.inputs.logits.argmax(dim=1), logits.argmax(dim=1)
+    before, after = float(space.coherence(old)), float(space.coherence(new))
+    explained = 1 - before + _CHANGE_PER_COHERENCE * max(after - before, 0)
+    return float((old != new).float().mean()) > max(explained, _LARGE_CHANGE)
 
 
 def _with_gain_on_labels(forecast: Forecast, sample: Sample, nodes: Tensor, logits: Tensor) -> Forecast:

@@ -102,6 +102,11 @@ def verdict_between(before: Estimate, after: Estimate, old: Tensor, new: Tensor)
     return Verdict(GOOD, [reason], _USE)
 
 
+def verdict_on_renamed_groups() -> Verdict:
+    reason = "A new head would give whole groups of similar images another class, and no label says so."
+    return Verdict(UNVERIFIED, [reason], "Keep the original model, or adapt again with a few labels.")
+
+
 def verdict_on_no_change() -> Verdict:
     """A harmless change that moves no prediction is no good news about the model."""
     return Verdict(UNVERIFIED, ["No prediction changed, so the model makes the same mistakes."], _KEEP)

@@ -55,3 +55,18 @@ def test_a_shorter_step_is_taken_where_it_is_much_safer():
         chosen_step({1.0: Forecast(0.1, 30, 40), 0.6: Forecast(0.02, 20, 25), 0.3: Forecast(0.01, 9, 10)})
         == 0.6
     )
+
+
+@pytest.mark.parametrize(("seed", "lean"), [(0, 0.3), (0, 0.4), (1, 0.4)])
+def test_a_common_class_of_several_kinds_is_not_shared_out(seed, lean):
+    """Half of the images are of class 0. Each of its four kinds leans towards another class."""
+    generator = torch.Generator().manual_seed(seed)
+    centres = torch.randn(8, 32, generator=generator)
+    labels = torch.cat([torch.zeros(600, dtype=torch.long), 1 + torch.arange(600) % 7])
+    kinds = centres[0].lerp(centres[1:5], lean) + 0.5 * torch.randn(4, 32, generator=generator)
+    embeddings = torch.where(labels[:, None] == 0, kinds.repeat(300, 1), centres[labels])
+    embeddings += 0.4 * torch.randn(1200, 32, generator=generator)
+    logits = -torch.cdist(embeddings, centres).square() / 8
+    adapter = Adapter().fit(embeddings, logits)
+    assert accuracy(adapter.predict(embeddings, logits), labels) == accuracy(logits, labels) > 0.9
+    assert adapter.health_["verdict"] == "unverified" and "whole groups" in adapter.health_["reasons"][0]
