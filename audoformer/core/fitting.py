@@ -101,7 +101,9 @@ def fit(memory: Memory, options: Options) -> Fit:
     if label_free_sample is not None and proposal.step < 1:
         # Labels that are no random sample can make the judge hold back a good change. They must never lead
         # to a head that matches fewer of them than the head that was fitted without them.
-        proposal = max(proposal, _propose(label_free_sample, folds, True), key=_Proposal.labels_matched)
+        proposal = max(
+            proposal, _propose(label_free_sample, folds, has_evidence), key=_Proposal.labels_matched
+        )
     sample = proposal.sample
     space, nodes, labelling = sample.inputs.spaces[0], sample.evidence, sample.labelling
 
@@ -157,6 +159,7 @@ def _propose(sample: Sample, folds: list[Tensor], has_evidence: bool) -> _Propos
         forecasts[step] = _with_gain_on_labels(forecast, sample, torch.cat(folds), held_out_logits)
     step = chosen_step(forecasts)
     verdict = verdict_on(forecasts[step or STEPS[0]], taken=step > 0)
+    # A part of such a change does the same to fewer groups, so the whole one is tested.
     if step and not has_evidence and _renames_groups(sample, whole.apply(space.coordinates, logits)):
         step = 0.0
         verdict = verdict_on_renamed_groups()

@@ -84,7 +84,7 @@ def verdict_between(before: Estimate, after: Estimate, old: Tensor, new: Tensor)
     changed = float((old != new).float().mean())
     gain = min(max(after.accuracy - before.accuracy, -changed), changed)
     least = gain - _DOUBT_PER_CHANGE * changed
-    most = min(gain + _DOUBT_PER_CHANGE * changed, max(after.high - before.low, gain))
+    most = min(gain + _DOUBT_PER_CHANGE * changed, max(after.high - before.low, gain), changed)
     reason = (
         f"{changed:.0%} of the predictions change. The expected gain is {100 * gain:+.0f} points, "
         f"and may be from {100 * least:+.0f} to {100 * most:+.0f}."

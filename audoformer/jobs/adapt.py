@@ -28,8 +28,8 @@ from audoformer.jobs.features import FeatureSource
 from audoformer.jobs.given_evidence import GivenEvidence, open_given_evidence
 from audoformer.jobs.job import Job, open_run_folder, require_enough
 from audoformer.jobs.machine import running
-from audoformer.jobs.repair import Repair, may_repair, repair_features, rows_to_judge_on
-from audoformer.jobs.result import Adapted, Baseline, Features, Result
+from audoformer.jobs.repair import Repair, images_to_judge_on, may_repair, repair_features
+from audoformer.jobs.result import Adapted, Features, Result
 from audoformer.jobs.self_training import self_train
 from audoformer.jobs.unused_settings import refuse_unused, unused_in_adaptation
 from audoformer.models.embedding.embed import embed
@@ -112,18 +112,18 @@ def adapt_model(job: Job, model: AudoFormer, lineage: Lineage, data: Data, given
             source = FeatureSource(
                 job, model, images, given.class_shares, labels, from_guide, embeddings, job.fingerprint
             )
-            if (images.labels >= 0).any():
-                source.outputs(source.every_row)  # the score needs the original's class for each image
+            compares_all = _compares_every_image(job, images, lineage)
+            if compares_all:
+                source.outputs(len(images))  # while the model is still the original
 
             original, repair, repaired = _repair(job, model, images, lineage, source)
-            compared = source.every_row if source.has_every_row else original.rows
-            baseline = Baseline(compared, decide(model, source.outputs(compared)))
+            old = decide(model, source.outputs(len(images)) if compares_all else original.outputs)
             earlier = _remembered_images(lineage, original.evidence) if repaired is original else None
             adapted = _fine_tune_or_change_head(job, model, open_feed, repaired, earlier)
 
             result = Result(original, repair, repaired, adapted, earlier)
             assessment = assess(job, model, result, data)
-            run = describe_run(job, model, images, lineage, given, result, baseline, assessment)
+            run = describe_run(job, model, images, lineage, given, result, old, assessment)
         return job.finish(run.files, images, run.before, run.after, run.labels, **run.findings)
 
 
@@ -207,6 +207,16 @@ def _read_and_embed(
     return images, tables[0] if embeds_now else None, from_guide
 
 
+def _compares_every_image(job: Job, images: ImageSet, lineage: Lineage) -> bool:
+    """Whether the original must classify every image, even if a repair that was judged on a sample stays.
+
+    Labels need that for the score. Those of a chain's earlier runs may also have been drawn from that very
+    sample, whose other images are then no fair one. A card has embedded every image already.
+    """
+    has_labels = (images.labels >= 0) | lineage.were_labelled(images.digests)
+    return bool(has_labels.any()) or job.device.type != "cpu"
+
+
 def _repair(
     job: Job, model: AudoFormer, images: ImageSet, lineage: Lineage, source: FeatureSource
 ) -> tuple[Features, Repair, Features]:
@@ -217,29 +227,29 @@ def _repair(
     """
     # New features would lose a chain's earlier images. There the cheap repair is only tried, to say its gain.
     protects_chain = job.settings.is_automatic and lineage.memory is not None
-    rows = rows_to_judge_on(model, job.settings, source.labels)
-    original = source.features(rows)
+    count = images_to_judge_on(model, job.settings, source.labels)
+    original = source.features(count)
     undo = remember_norm_layers(model.backbone)
 
-    repair = repair_features(job, model, images, rows, original.evidence)
+    repair = repair_features(job, model, images, original.evidence)
     if not protects_chain:
         trained = self_train(job, model, images, original.adapter, original.evidence, original.outputs)
         repair = trained or repair
 
     if repair.kept != "original":
         changed = source.for_changed_backbone()
-        judgement = judge_repair(job, original, repair, changed.features(rows))
+        judgement = judge_repair(job, original, repair, changed.features(count))
         # Unlike cards may round differently, so all processes take the first one's decision.
         estimate, is_better = job.processes.collect(judgement)[0]
         if is_better and not protects_chain:
-            return original, repair, changed.features(changed.every_row)
+            return original, repair, changed.features(len(images))
         undo()
         if is_better:
             job.reporter.say("A repair of the features was undone, to keep the earlier images.")
             repair = Repair("original", [], held_back=estimate)
         else:
             repair = Repair("original", [_UNDONE])
-    original = source.features(source.every_row)
+    original = source.features(len(images))
     return original, repair, original
 
 

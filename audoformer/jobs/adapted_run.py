@@ -14,14 +14,14 @@ from audoformer.jobs.assessment import Assessment
 from audoformer.jobs.classes_draft import suggest_classes
 from audoformer.jobs.given_evidence import GivenEvidence
 from audoformer.jobs.job import Job
-from audoformer.jobs.result import Baseline, Result
+from audoformer.jobs.result import Result
 from audoformer.jobs.target_files import Comparison, predictions_file, review_files
 from audoformer.models.fingerprint import fingerprint
 from audoformer.models.head_update import head_inputs
 from audoformer.models.network import AudoFormer
 from audoformer.reports.wording import advice_by_labels
 from audoformer.runs.lineage import Lineage, StoredGuide
-from audoformer.runs.predictions import decide
+from audoformer.runs.predictions import Decision, decide
 from audoformer.runs.scores import score
 from audoformer.runs.storage import model_files
 from audoformer.settings import Settings
@@ -45,18 +45,22 @@ def describe_run(
     lineage: Lineage,
     given: GivenEvidence,
     result: Result,
-    baseline: Baseline,
+    old: Decision,
     assessment: Assessment,
 ) -> RunContent:
-    """The run's files and summary fields. `model` gets its detector of unknown images."""
+    """The run's files and summary fields. `model` gets its detector of unknown images.
+
+    `old` is what the original model decided for each image, or for the first ones.
+    """
     fit = result.repaired.fit
     after = result.adapted.outputs
     if result.kept != "original":
         _renew_detector(job, model, after, fit.unknown_scores)
     new = decide(model, after)
     # An image that the original has not seen has no label to score, and does not count as changed.
-    old_labels = new.labels.index_copy(0, baseline.rows, baseline.decision.labels)
-    is_compared = torch.zeros(len(images), dtype=torch.bool).index_fill(0, baseline.rows, True)
+    compared = len(old.labels)
+    old_labels = torch.cat([old.labels, new.labels[compared:]])
+    changed_share = int((old_labels != new.labels).sum()) / compared
 
     # An image whose label the model was given, in this run or earlier in its chain, is never scored.
     is_given = (result.repaired.evidence.labels != NO_LABEL).cpu()
@@ -73,7 +77,7 @@ def describe_run(
         guide_labels=None if guide_logits is None else guide_logits.argmax(dim=1),
         combined_labels=fit.labels if fit.guide_head or labelled else None,
     )
-    comparison = Comparison(old_labels, new, is_compared, trained_on)
+    comparison = Comparison(old_labels, new, compared, trained_on)
     files |= review_files(images, result.repaired.adapter, after, comparison, job.settings.seed)
     if job.settings.classes is None:
         predicted = result.original.outputs.logits.argmax(dim=1).cpu()
@@ -89,8 +93,8 @@ def describe_run(
     findings = {
         "health": found,
         "kept": result.kept,
-        "changed_predictions": comparison.changed_count(),
-        "compared_images": len(baseline.rows),
+        "changed_predictions": round(changed_share * len(images)),
+        "compared_images": compared,
         "holdout_agreement": result.adapted.holdout_agreement,
         "estimated_accuracy": _percent(assessment.estimate.accuracy),
     }

@@ -23,9 +23,9 @@ from audoformer.settings import Settings
 
 @dataclass
 class FeatureSource:
-    """The embeddings of one version of the backbone. Ask for new rows only while `model` is that version.
+    """The embeddings of one version of the backbone. Ask for new images only while `model` is that version.
 
-    `rows` are always ascending indices of the images, on the CPU.
+    Its methods take the `count` first images, which are a fair sample.
     """
 
     job: Job
@@ -41,39 +41,31 @@ class FeatureSource:
     """With one, new embeddings go to the disk cache."""
     _of_every_image: Features | None = field(default=None, init=False)
 
-    @property
-    def every_row(self) -> Tensor:
-        return torch.arange(len(self.images))
-
-    @property
-    def has_every_row(self) -> bool:
-        return not self.embeddings[:, 0].isnan().any()
-
     def for_changed_backbone(self) -> "FeatureSource":
         return replace(self, embeddings=torch.full_like(self.embeddings, torch.nan), fingerprint=None)
 
-    def outputs(self, rows: Tensor) -> Outputs:
+    def outputs(self, count: int) -> Outputs:
         job = self.job
-        missing = rows[self.embeddings[:, 0].isnan().cpu()[rows]]
+        missing = self.embeddings[:count, 0].isnan().nonzero()[:, 0]
         if len(missing):
             fingerprints = [self.fingerprint] if self.fingerprint else None
             batches = self.images.batches(missing)
             (new,) = embed([self.model], batches, job.settings, job.reporter, fingerprints)
-            self.embeddings[missing.to(job.device)] = new.to(job.device)
-        outputs = head_outputs(self.model, self._at(rows, self.embeddings))
+            self.embeddings[missing] = new.to(job.device)
+        outputs = head_outputs(self.model, self.embeddings[:count])
         if not (outputs.embeddings.isfinite().all() and outputs.logits.isfinite().all()):
             raise TrainingError("The model's output is not finite on these images. Try --precision fp32.")
         return outputs
 
-    def features(self, rows: Tensor) -> Features:
+    def features(self, count: int) -> Features:
         """Fit an `Adapter` to these images. The model itself does not get that head yet."""
-        if len(rows) < len(self.images):
-            return self._fit(rows)
+        if count < len(self.images):
+            return self._fit(count)
         if self._of_every_image is None:
-            self._of_every_image = self._fit(rows)
+            self._of_every_image = self._fit(count)
         return self._of_every_image
 
-    def _fit(self, rows: Tensor) -> Features:
+    def _fit(self, count: int) -> Features:
         job = self.job
         settings = job.settings
         # To the other methods, --neighbours means neighbours of their own.
@@ -85,12 +77,9 @@ class FeatureSource:
             neighbours=neighbours or NEIGHBOURS,
             knn=job.backends["knn"],
         )
-        outputs = self.outputs(rows)
-        from_guide = {name: self._at(rows, table) for name, table in self.from_guide.items()}
-        labels = self._at(rows, self.labels)
-        evidence = Evidence(head_inputs(self.model, outputs), outputs.logits, labels, **from_guide)
-        return Features(rows, outputs, evidence, adapter.fit(**evidence._asdict()))
-
-    def _at(self, rows: Tensor, table: Tensor) -> Tensor:
-        """`table[rows]`, without a copy of a whole table, which may take gigabytes."""
-        return table if len(rows) == len(table) else table[rows.to(table.device)]
+        outputs = self.outputs(count)
+        from_guide = {name: table[:count] for name, table in self.from_guide.items()}
+        evidence = Evidence(
+            head_inputs(self.model, outputs), outputs.logits, self.labels[:count], **from_guide
+        )
+        return Features(outputs, evidence, adapter.fit(**evidence._asdict()))

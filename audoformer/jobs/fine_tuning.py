@@ -133,12 +133,11 @@ def train_and_check(
     """Train without the held-out images. On those, it must do as well as a head that never saw them."""
     held_out = fit.holdout.rows[fit.labels[fit.holdout.rows] >= 0].cpu()
     everyone = torch.arange(len(before.logits))
-    # Beyond the labelled sample, an image has only the head's own label, which teaches little for its time.
+    # Beyond the labelling's sample, an image has only the head's own label, which teaches little.
     trainable = fit.sample.rows.cpu() if job.settings.trains_on_a_sample else everyone
     # Each process has made its own fit, and unlike cards may round differently, so all take the first one's.
-    trainable, held_out, head_agreement = job.processes.collect((trainable, held_out, fit.holdout.agreement))[
-        0
-    ]
+    own_choices = trainable, held_out, fit.holdout.agreement
+    trainable, held_out, head_agreement = job.processes.collect(own_choices)[0]
     train_indices = trainable[~torch.isin(trainable, held_out)]
     if len(train_indices) < 2:
         train_indices, held_out = everyone, held_out[:0]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from audoformer.core.candidates import FEWEST_IMAGES, Candidate, choose_renewal, distinct_pictures
-from audoformer.core.evidence import Evidence
+from audoformer.core.evidence import NO_LABEL, Evidence
 from audoformer.core.outputs import Outputs
 from audoformer.data.image_set import ImageSet
 from audoformer.data.views import turned_and_zoomed
@@ -56,15 +56,18 @@ def may_repair(model: AudoFormer, settings: Settings) -> bool:
     return settings.repairs and has_statistics(model.backbone)
 
 
-def rows_to_judge_on(model: AudoFormer, settings: Settings, labels: Tensor) -> Tensor:
-    """The images that the original and its repair both embed, before one of them embeds the rest."""
-    return _sample_rows(labels.cpu(), _IMAGES_TO_JUDGE_ON if may_repair(model, settings) else len(labels))
+def images_to_judge_on(model: AudoFormer, settings: Settings, labels: Tensor) -> int:
+    """How many of the first images the original and its repair both embed, before one embeds the rest.
+
+    Given `labels` may be those of a sample's changed images, whose others are then no fair sample.
+    """
+    if may_repair(model, settings) and (labels == NO_LABEL).all():
+        return min(len(labels), _IMAGES_TO_JUDGE_ON)
+    return len(labels)
 
 
-def repair_features(
-    job: Job, model: AudoFormer, images: ImageSet, indices: Tensor, evidence: Evidence
-) -> Repair:
-    """Leaves the best of the candidates in `model`. `evidence` has the original's outputs for `indices`."""
+def repair_features(job: Job, model: AudoFormer, images: ImageSet, evidence: Evidence) -> Repair:
+    """Leaves the best of the candidates in `model`. `evidence` is the original's, for the first images."""
     if not may_repair(model, job.settings):
         return Repair("original", [])
     affordable = affordable_images(job, model, images, passes=2 * (1 + len(CAUTIONS)))
@@ -74,7 +77,7 @@ def repair_features(
         affordable = _FEWEST_IMAGES_WORTH_A_TRY
 
     rows = _sample_rows(evidence.labels.cpu(), min(affordable, _MOST_IMAGES))
-    inputs = images.inputs(indices[rows])
+    inputs = images.inputs(rows)
     # Unlike cards may round differently, so all processes take the first one's decisions.
     distinct = job.processes.collect(distinct_pictures(inputs).cpu())[0]
     if len(distinct) < FEWEST_IMAGES:

@@ -2,8 +2,6 @@
 
 from typing import Literal, NamedTuple
 
-from torch import Tensor
-
 from audoformer.core import memory
 from audoformer.core.adapter import Adapter, fit_of
 from audoformer.core.evidence import Evidence
@@ -11,14 +9,11 @@ from audoformer.core.fitting import Fit
 from audoformer.core.outputs import Outputs
 from audoformer.core.verdict import Verdict
 from audoformer.jobs.repair import Repair
-from audoformer.runs.predictions import Decision
 
 
 class Features(NamedTuple):
-    """Some images as one version of the model sees them, and the head that was fitted to that."""
+    """The images as one version of the model sees them, and the head that was fitted to that."""
 
-    rows: Tensor
-    """Which images these are."""
     outputs: Outputs
     evidence: Evidence
     """Those outputs as `adapter` was given them, with the guide's and the given labels."""
@@ -27,13 +22,6 @@ class Features(NamedTuple):
     @property
     def fit(self) -> Fit:
         return fit_of(self.adapter)
-
-
-class Baseline(NamedTuple):
-    """The original model's classes, for all the images or for a fair sample of them."""
-
-    rows: Tensor
-    decision: Decision
 
 
 class Adapted(NamedTuple):
@@ -50,7 +38,7 @@ class Adapted(NamedTuple):
 
 class Result(NamedTuple):
     original: Features
-    """Of every image, or only of those that a kept repair was judged on."""
+    """Of every image, or only of the first ones, which a kept repair was judged on."""
     repair: Repair
     repaired: Features
     """The same as `original` where no repair was kept."""
@@ -68,10 +56,8 @@ class Result(NamedTuple):
     @property
     def adapted_beside_original(self) -> Outputs:
         """The adapted model's outputs for the images of `original`."""
-        outputs = self.adapted.outputs
-        if len(self.original.rows) == len(outputs.logits):
-            return outputs
-        return outputs.map(lambda part: part[self.original.rows.to(part.device)])
+        count = len(self.original.outputs.logits)
+        return self.adapted.outputs.map(lambda part: part[:count])
 
     @property
     def has_new_features(self) -> bool:

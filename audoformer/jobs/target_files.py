@@ -31,17 +31,10 @@ class Comparison(NamedTuple):
     before: Tensor
     """The original's classes. An image that was not compared has the adapted model's class here."""
     after: Decision
-    is_compared: Tensor
+    compared: int
+    """How many of the first images the original has classified."""
     trained_on: Tensor
     """The images whose true labels the model has been given, and which are not asked for again."""
-
-    def changed_count(self) -> int:
-        """On how many images the models differ. If only a sample was compared, this is an estimate."""
-        is_changed = self.before != self.after.labels
-        # A sample favours the images that were trained on, so only the others stand for the rest.
-        stands_for_rest = self.is_compared & ~self.trained_on
-        share = int(is_changed[stands_for_rest].sum()) / max(int(stands_for_rest.sum()), 1)
-        return int(is_changed.sum()) + round(share * int((~self.is_compared).sum()))
 
 
 def predictions_file(
@@ -66,7 +59,7 @@ def review_files(
 
     `outputs` are those of the adapted model.
     """
-    before, after, is_compared, trained_on = comparison
+    before, after, compared, trained_on = comparison
     changed = ((before != after.labels) & ~trained_on).nonzero()[:, 0]
     drawn = changed[generator(seed, Stream.REVIEW).permutation(len(changed))]
     suggested = torch.as_tensor(adapter.suggest(review.SUGGESTED)).cpu()
@@ -81,7 +74,7 @@ def review_files(
         "labels": images.labels.where(~trained_on, -1)[order],
         "digests": digests[order, :_DIGEST_BYTES],
         "trained_on": trained_on[order],
-        "compared": is_compared[order],
+        "compared": order < compared,
         "predicted_before": before[order],
         "predicted_after": after.labels[order],
         "confidence_after": after.confidence[order],

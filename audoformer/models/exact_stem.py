@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 CONVOLUTIONS = (F.conv2d, torch.ops.aten.conv2d.default, torch.ops.aten.conv2d.padding)
 BATCH_NORMS = (F.batch_norm, torch.ops.aten.batch_norm.default)
@@ -32,8 +33,10 @@ class ExactStem(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func in CONVOLUTIONS and args and args[0].shape[1] == self._channels:
+            # Autocast may have narrowed the input, or a weight that the module computes.
+            wide_args, wide_kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs or {}))
             with torch.autocast(args[0].device.type, enabled=False):
-                self._stem_output = func(args[0].float(), *args[1:], **kwargs or {})
+                self._stem_output = func(*wide_args, **wide_kwargs)
             return self._stem_output
         result = func(*args, **kwargs or {})
         if func in BATCH_NORMS and args and args[0] is self._stem_output:

@@ -31,7 +31,7 @@ class Check:
     changed: int
     """How many images the two models differ on."""
     labels_needed: int
-    """About how many more would decide it; 0 once it is decided."""
+    """About how many more would decide it; 0 once it is decided, or if no more can be drawn."""
 
     def __str__(self) -> str:
         if self.changed == 0:
@@ -42,9 +42,12 @@ class Check:
             return f"No labels yet. Give some with `review`, or fill in the `label` column of {REVIEW}."
         basis = f"from {counted(self.labelled, 'label')} among the {self.changed:,} changed predictions"
         if self.verdict == "undecided":
+            outlook = f"It needs about {counted(self.labels_needed, 'more label')}."
+            if not self.labels_needed:
+                outlook = "The run has no more images to draw, so any difference is too small to show."
             return (
                 f"Undecided: {self.gain:+.1f} points, 95% interval {self.low:+.1f} to {self.high:+.1f}, "
-                f"{basis}. It needs about {counted(self.labels_needed, 'more label')}."
+                f"{basis}. {outlook}"
             )
         scope = "That is on the images that it was adapted on."
         if self.verdict == "same":
@@ -75,7 +78,8 @@ def check_run(run: StoredRun, reporter: Reporter) -> Check:
         verdict = "same"
     else:
         verdict = "undecided"
-        needed = labels_needed(scores, changed) if scores else min(changed, review.FIRST_DRAW)
+        needed = labels_needed(scores, changed) if scores else review.FIRST_DRAW
+        needed = min(needed, len(run.review_order) - len(scores))
     return Check(verdict, gain, low, high, len(scores), run.summary.changed_predictions, needed)
 
 

@@ -18,7 +18,9 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import audoformer
 from audoformer.jobs import assessment, repair
+from audoformer.models.architecture import Architecture
 from audoformer.models.embedding.embed import BatchEncoder
+from audoformer.models.module_backbone import ModuleBackbone
 from audoformer.models.normalisation import Renewal, visiting_layers
 from audoformer.runs.opening import open_model
 from tests.support import QUICK, weights
@@ -226,9 +228,12 @@ def embedded(monkeypatch):
     """Makes the 60 dim images a large target. The list gets the size of each batch that is embedded."""
     monkeypatch.setattr(repair, "_IMAGES_TO_JUDGE_ON", 24)
     sizes, encode = [], BatchEncoder.__call__
-    monkeypatch.setattr(
-        BatchEncoder, "__call__", lambda self, batch, at: sizes.append(len(at)) or encode(self, batch, at)
-    )
+
+    def counting(encoder, batch, places=None):
+        sizes.append(len(places or batch.rows))
+        return encode(encoder, batch, places)
+
+    monkeypatch.setattr(BatchEncoder, "__call__", counting)
     return sizes
 
 
@@ -238,6 +243,16 @@ def dim_without_labels(tmp_path_factory, dim):
     for file in dim.rglob("*.png"):
         shutil.copy(file, folder)
     return folder
+
+
+def fill_review(run, label_of):
+    """`label_of` gets the number in an image's name."""
+    review = run / "review.csv"
+    paths = [row["path"] for row in csv.DictReader(review.read_text().splitlines())]
+    review.write_text(
+        "\n".join(["path,label", *(f"{path},{label_of(int(Path(path).stem))}" for path in paths)])
+    )
+    return review
 
 
 def test_a_large_target_is_embedded_once_and_its_sample_twice(
@@ -258,15 +273,52 @@ def test_a_large_target_is_embedded_once_and_its_sample_twice(
 
 def test_labels_of_a_sample_measure_the_gain_on_the_whole_target(tmp_path, cnn, dim_without_labels, embedded):
     summary = audoformer.adapt(cnn, dim_without_labels, tmp_path, **HOW)
-    with (tmp_path / "review.csv").open() as file:
-        paths = [row["path"] for row in csv.DictReader(file)]
-    assert 0 < len(paths) < summary.changed_predictions
-    lines = [f"{path},{int(Path(path).stem) % 3}" for path in paths]
-    (tmp_path / "review.csv").write_text("\n".join(["path,label", *lines]))
+    fill_review(tmp_path, lambda number: number % 3)
     check = audoformer.check(tmp_path)
+    assert 0 < check.labelled < summary.changed_predictions
     assert check.verdict == "better" and check.gain == pytest.approx(100 * summary.changed_predictions / 60)
     assert check.low < check.gain  # every drawn image has a label, but other changed images have none
     assert f"about {summary.changed_predictions}" in audoformer.report(tmp_path).read_text()
+
+
+def test_labels_from_a_review_do_not_bias_the_next_comparison(tmp_path, cnn, dim_without_labels, embedded):
+    """They are those of the sample's changed images, so the sample's other images have not changed."""
+    audoformer.adapt(cnn, dim_without_labels, tmp_path / "first", **HOW)
+    labels = fill_review(tmp_path / "first", lambda number: number % 3)
+    summary = audoformer.adapt(cnn, dim_without_labels, tmp_path / "second", labels=labels, **HOW)
+    before = audoformer.predict(cnn, dim_without_labels, **HOW)
+    after = audoformer.predict(tmp_path / "second", dim_without_labels, **QUICK)
+    assert summary.kept == "renormalised" and summary.compared_images == 60
+    assert summary.changed_predictions == sum(a.label != b.label for a, b in zip(before, after, strict=True))
+
+
+def test_a_check_asks_for_no_more_labels_than_the_sample_has(tmp_path, cnn, dim_without_labels, embedded):
+    audoformer.adapt(cnn, dim_without_labels, tmp_path, **HOW)
+    fill_review(tmp_path, lambda _: "none")
+    check = audoformer.check(tmp_path)
+    assert (check.verdict, check.labels_needed) == ("undecided", 0) and "no more images" in str(check)
+
+
+def test_what_is_compared_does_not_depend_on_the_memory(tmp_path, cnn, dim_without_labels, embedded):
+    for name, chosen in {"kept": {}, "read again": {"cache_gib": 0}}.items():
+        assert (
+            audoformer.adapt(cnn, dim_without_labels, tmp_path / name, **HOW, **chosen).compared_images == 24
+        )
+    assert (tmp_path / "kept/review.csv").read_text() == (tmp_path / "read again/review.csv").read_text()
+
+
+def test_bf16_takes_a_first_convolution_whose_weight_is_computed(cnn):
+    class Mixed(nn.Conv2d):
+        def forward(self, images):
+            return F.conv2d(images, self.weight @ torch.eye(5), self.bias, stride=2)
+
+    model = copy.deepcopy(cnn)
+    model[0].__class__ = Mixed
+    backbone = ModuleBackbone(model[:-1], Architecture("mixed"), [], (3, SIDE, SIDE), 16)
+    inputs = as_inputs(stripes(4, seed=1)[0])
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = backbone.embed(inputs)
+    torch.testing.assert_close(rounded.float(), cnn[:-1](inputs), rtol=0.03, atol=0.03)
 
 
 @pytest.mark.parametrize("chosen", [{}, {"loader": "torch"}], ids=["pixels kept", "pixels not kept"])

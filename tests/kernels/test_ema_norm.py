@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.autograd.functional import hessian, jacobian
 from torch.nn.functional import layer_norm
 from triton.runtime import interpreter
 
@@ -143,6 +144,16 @@ def test_second_derivatives(backend, device):
     exact = second_derivatives(formula, [tensor.double() for tensor in inputs])
     for ours, truth in zip(second_derivatives(op(backend), inputs), exact, strict=True):
         torch.testing.assert_close(ours.double(), truth, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("derivative", [jacobian, hessian])
+def test_vectorised_derivatives(derivative):
+    x, *others = random_inputs((2, 8), "cpu")
+
+    def of(function):
+        return derivative(lambda x: function(x, *others)[2].sin().sum(), x, vectorize=True)
+
+    torch.testing.assert_close(of(op("auto")), of(formula))
 
 
 @on_triton

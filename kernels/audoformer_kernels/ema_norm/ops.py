@@ -41,7 +41,7 @@ torch.library.define(
 def obstacle(backend: str, tensors: tuple[Tensor, ...], normed_dtype: torch.dtype) -> str | None:
     """Why this fused back end cannot serve the call, or None if it can."""
     x, branch, *others = tensors
-    dtypes = [tensor.dtype for tensor in tensors]
+    dtypes = [*(tensor.dtype for tensor in tensors), normed_dtype]
     if not 0 < x.shape[-1] <= MAX_WIDTH:
         return f"the {backend} back end takes rows of 1 to {MAX_WIDTH} values, got {x.shape[-1]}"
     if backend == "triton" and not _TRITON_DTYPES.issuperset(dtypes):
@@ -121,14 +121,20 @@ def _differentiate(
     if grad_normed is None:
         grad_normed = torch.zeros_like(total)
     arguments = grad_total, grad_average, grad_normed, total, weight
-    if torch.is_grad_enabled():  # a second derivative may follow
+    may_be_differentiated = torch.is_grad_enabled()
+    if may_be_differentiated or is_transformed() or _are_batched(grad_total, grad_average, grad_normed):
         gradients = reference.gradients(*arguments, *ctx.settings[:2])
-    elif is_plain_eager(total, grad_normed) and not is_transformed():
+    elif is_plain_eager(total, grad_normed):
         gradients = _backward(*arguments, *ctx.settings)
     else:
         gradients = torch.ops.audoformer.add_ema_norm_backward(*arguments, *ctx.settings)
     grad_x, grad_branch, grad_acc, grad_weight_and_bias = gradients
     return grad_x, grad_branch, grad_acc, *grad_weight_and_bias.unbind(), None, None, None, None
+
+
+def _are_batched(*gradients: Tensor | None) -> bool:
+    """Whether they come from `is_grads_batched`, as in a vectorised Jacobian, and so have no storage."""
+    return any(part is not None and torch._C._functorch.is_legacy_batchedtensor(part) for part in gradients)
 
 
 class _EagerAutograd(torch.autograd.Function):
