@@ -51,5 +51,5 @@ def check(
         tables.say(json.dumps(asdict(result)))
         return
     tables.say(str(result))
-    if result.verdict == "undecided" and result.labelled and not more:
+    if result.labels_needed and result.labelled and not more:
         tables.say(f"If review.csv has no empty rows left, --more {result.labels_needed} adds them.")
